@@ -1,0 +1,16 @@
+from . import plot as plot
+from . import problems as problems
+from .checks import parameter as parameter
+from .losses import AbstractLoss as AbstractLoss
+from .losses import LeastSquares as LeastSquares
+from .losses import Logistic as Logistic
+from .observables import Gaussian as Gaussian
+from .observables import Observables as Observables
+from .ode.predict import predict as predict
+from .problems import Problem as Problem
+from .results import Curve as Curve
+from .results import Status as Status
+from .rules import AbstractRule as AbstractRule
+from .rules import AdaGradNorm as AdaGradNorm
+from .rules import Constant as Constant
+from .sgd.simulate import simulate as simulate

@@ -1,0 +1,152 @@
+"""The values that arguments may take.
+
+A bad concrete value raises a `ValueError`. A bad traced value cannot, so the same test returns a
+flag, which the engines turn into the status `invalid`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from hdline.numerics import is_traced
+
+Requirements = Mapping[str, Bool[Array, ""]]
+"""Conditions that must hold, keyed by the message to give if one does not."""
+
+
+class Domain(NamedTuple):
+    description: str
+    contains: Callable[[Any], Any]
+
+
+FINITE = Domain("finite", lambda x: abs(x) < np.inf)
+POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
+NON_NEGATIVE = Domain("non-negative and finite", lambda x: (x >= 0) & (x < np.inf))
+FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+COUNT = Domain("a whole number of at least 1", lambda x: (x >= 1) & (x < np.inf) & (x == x.round()))
+
+
+def as_floats(value: Any, name: str = "a parameter") -> Array:
+    """An array of JAX's default float, which stays concrete even inside `jit`."""
+    dtype = jnp.result_type(float)
+    if is_traced(value):
+        return jnp.asarray(value, dtype)
+    if isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type:
+        return value
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        return jax.device_put(_real(name, value).astype(dtype))
+
+
+def _real(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be a rectangular array of real numbers.") from None
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold real numbers, but got {value!r:.60}.")
+    return array
+
+
+def check(name: str, value: Any, domain: Domain) -> Array | bool:
+    """Raise if a concrete value is outside the domain; say whether a traced one is inside."""
+    if is_traced(value):
+        return jnp.all(domain.contains(jnp.asarray(value)))
+    array = _real(name, value)
+    inside = domain.contains(array)
+    if not np.all(inside):
+        index = np.unravel_index(np.argmin(inside), array.shape)
+        where = f"{name}[{', '.join(map(str, index))}]" if index else "it"
+        raise ValueError(f"{name} must be {domain.description}, but {where} is {array[index]}.")
+    return True
+
+
+def check_scalar(name: str, value: Any, domain: Domain) -> Array | bool:
+    if np.ndim(value) != 0:
+        raise ValueError(
+            f"{name} must be a single number, but it has shape {np.shape(value)}. "
+            "To try several values, use jax.vmap."
+        )
+    return check(name, value, domain)
+
+
+def check_count(name: str, value: Any, limit: float = np.inf) -> int:
+    """A concrete whole number that sets the shape of an array."""
+    if is_traced(value):
+        raise ValueError(f"{name} sets the shape of an array, so it cannot be traced.")
+    check_scalar(name, value, COUNT)
+    if value > limit:
+        raise ValueError(f"{name} must be at most {limit:,.0f}, but it is {value:,.0f}.")
+    return int(value)
+
+
+def check_times(times: Any) -> Array | bool:
+    """Save times are a non-empty, sorted vector of non-negative numbers."""
+    inside = check("times", times, NON_NEGATIVE)
+    times = jnp.asarray(times) if is_traced(times) else np.asarray(times)
+    if times.ndim != 1 or times.size == 0:
+        raise ValueError(f"times must be a non-empty vector, but it has shape {times.shape}.")
+    in_order = times[1:] >= times[:-1]
+    if is_traced(in_order):
+        return inside & in_order.all()
+    if not in_order.all():
+        i = int(np.argmin(in_order))
+        raise ValueError(
+            f"times must be sorted in increasing order, but times[{i + 1}] = {times[i + 1]} "
+            f"comes after times[{i}] = {times[i]}."
+        )
+    return True
+
+
+def check_type(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be something like {example}, but it is {value!r:.60}.")
+
+
+def parameter(
+    domain: Domain = POSITIVE, *, unit: str | None = None, vector: bool = False, **options: Any
+) -> Any:
+    """A numeric field of a rule or loss: an array leaf, checked against `domain`.
+
+    `unit` tells `tune` where to look for a good value. It is "step_size", "distance",
+    "gradient", "time" or "rate"; without one, `tune` searches around the given value.
+    `options` go to `equinox.field`.
+    """
+    metadata = {"domain": domain, "unit": unit, "vector": vector}
+    return eqx.field(converter=as_floats, metadata=metadata, **options)
+
+
+def parameters(module: Any) -> Iterator[tuple[str, Array, Mapping[str, Any]]]:
+    """The dotted name, value and metadata of each `parameter` in a module and those it holds."""
+    for field in dataclasses.fields(module):
+        value = getattr(module, field.name)
+        if "domain" in field.metadata:
+            yield field.name, value, field.metadata
+        elif isinstance(value, eqx.Module):
+            for name, inner, metadata in parameters(value):
+                yield f"{field.name}.{name}", inner, metadata
+
+
+def check_parameters(module: Any, *, allow_batch: bool = False) -> Array | bool:
+    """Check every `parameter` of a module. A batch of values is allowed until the module is run."""
+    inside = True
+    for name, value, metadata in parameters(module):
+        test = check if allow_batch or metadata["vector"] else check_scalar
+        inside &= test(f"{type(module).__name__}'s {name}", value, metadata["domain"])
+    return inside
+
+
+def all_met(requirements: Requirements) -> Bool[Array, ""]:
+    return jnp.all(jnp.array([True, *requirements.values()]))
+
+
+def enforce(requirements: Requirements) -> None:
+    """Raise for the first concrete requirement that is not met."""
+    for message, met in requirements.items():
+        if not is_traced(met) and not np.all(np.asarray(met)):
+            raise ValueError(message)

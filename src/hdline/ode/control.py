@@ -1,0 +1,141 @@
+"""Error control in terms of what the user reads, for any diffrax solver."""
+
+from typing import Any, final
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+from jaxtyping import Array
+
+from hdline.numerics import Scalar, dot, epsilon, is_double, ratio, root
+from hdline.ode.system import State, System
+
+_STRICTNESS = 10
+_PEAK_SAMPLES = 16
+_PEAK_SLACK = 10
+"""How many times `rtol` the watched quantity may fall from a peak within one step."""
+
+
+@final
+class Controlled(diffrax.AbstractAdaptiveSolver):
+    """Wraps a solver, to report its error in units of the tolerance and keep the running maximum.
+
+    Use it with `controller()`, and with a `System` as `args`.
+    """
+
+    solver: diffrax.AbstractSolver
+    rtol: Scalar
+
+    def __init__(self, solver: diffrax.AbstractSolver, rtol: Scalar) -> None:
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            solver = _with_root_tolerances(solver)
+        if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
+            solver = diffrax.HalfSolver(solver)
+        self.solver, self.rtol = solver, rtol
+
+    @property
+    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.term_structure
+
+    @property
+    def interpolation_cls(self) -> Any:  # pyright: ignore
+        return self.solver.interpolation_cls
+
+    def error_order(self, terms: Any) -> Any:
+        return self.solver.error_order(terms)
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+        return self.solver.init(terms, t0, t1, y0, args)
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return self.solver.func(terms, t0, y0, args)
+
+    # diffrax traces a step several times; `jit` makes the later traces free.
+    @eqx.filter_jit
+    def step(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: System, solver_state: Any, made_jump: Any
+    ) -> tuple[Any, ...]:
+        y1, error, dense, solver_state, result = self.solver.step(
+            terms, t0, t1, y0, args, solver_state, made_jump
+        )
+        system, before, after, error = _without_gradients((args, y0, y1, error))
+        # At the floor of rounding there are no digits left to get right.
+        at_floor = jnp.minimum(ratio(1e3 * system.floor, system.summarise(before)[1]), 1)
+        tolerance = self.rtol + at_floor * jnp.sqrt(self.rtol)
+        excess = _relative_error(system, before, after, error) / tolerance
+        if args.has_peak:
+            path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
+            times = t0 + (t1 - t0) * jnp.linspace(0, 1, _PEAK_SAMPLES + 1)[1:]
+            watched = jax.vmap(lambda t: args.watched(t, path.evaluate(t)))(times)
+            peak = jnp.maximum(y0[-1], jnp.max(watched))
+            # The step let γ follow the quantity down from any peak inside it.
+            fall = ratio(peak - jnp.maximum(y0[-1], watched[-1]), jnp.abs(peak))
+            excess = jnp.maximum(excess, fall / (_PEAK_SLACK * self.rtol))
+            y1 = y1.at[-1].set(peak)
+        # A step that rounding cannot shorten has to do.
+        excess = jnp.where(t1 - t0 <= 4 * epsilon() * t0, 0.01 * jnp.minimum(excess, 1), excess)
+        excess = jnp.where(jnp.all(jnp.isfinite(y1)), excess, jnp.inf)
+        error = jnp.full_like(y1, jax.lax.stop_gradient(excess))
+        return y1, error, dense, solver_state, result
+
+
+def _without_gradients(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
+def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> Scalar:
+    """The largest relative error in any summary, with no credit for cancellation between modes."""
+    estimates, weights = jnp.atleast_2d(estimates), jnp.abs(system.projection)
+    size = jnp.maximum(jnp.abs(y0), jnp.abs(y1))
+    sizes, errors = dot(weights, size), dot(weights, jnp.max(jnp.abs(estimates), axis=0))
+    # A cross term can pass through zero, so it is measured against its Cauchy–Schwarz bound.
+    lam, square = system.model.modes.eigenvalues, system.unpack(size)["square"]
+    for i, (kind, power) in enumerate(system.keys):
+        if kind == "es":
+            bound = root(dot(lam**power, square)) * root(system.fixed["ss", power])
+            sizes = sizes.at[i].set(bound)
+    negligible = 1e-3 * system.model.setting.loss.resolution
+    # An error in γ is multiplied by every e-fold of decay that follows. It comes from the
+    # accumulators, and from a burst of growth that feeds them.
+    strictness = np.where(np.arange(sizes.size) < len(system.keys), 1, _STRICTNESS)
+    worst = jnp.max((strictness * errors / (sizes + negligible))[: sizes.size - system.has_peak])
+    if system.rule.adaptive and is_double():
+        worst *= jnp.where(sizes[0] > 1.0001 * dot(weights[0], y0), _STRICTNESS, 1)
+    if system.model.setting.loss.residual_only:
+        return worst
+
+    # Near a large teacher the loss turns on two small differences of large sums: the variance of
+    # the output, and of its part that the target does not explain.
+    now, c = system.sums(system.summarise(y1)), system.model.setting.optimum
+    ee, es, ss = (now(kind, 1) for kind in ("ee", "es", "ss"))
+    slack = (1e-3 if is_double() else 1e-2) * sizes[0] + negligible
+    for estimate in estimates:
+        change = system.sums(system.summarise(estimate))
+        for shift in (c, -ratio(es, ss)):
+            variance = jnp.abs(ee + 2 * shift * es + shift**2 * ss)
+            error = jnp.abs(change("ee", 1) + 2 * shift * change("es", 1))
+            worst = jnp.maximum(worst, error / (variance + slack))
+    return worst
+
+
+def controller() -> diffrax.PIDController:
+    """A step-size controller for errors that `Controlled` has already scaled."""
+    return diffrax.PIDController(rtol=0.0, atol=1.0, norm=_first)
+
+
+def _first(errors: Array) -> Scalar:
+    return errors[0]
+
+
+def _with_root_tolerances(solver: Any) -> Any:
+    """diffrax lends the controller's tolerances only to a solver that is not wrapped."""
+    if isinstance(solver.root_finder.rtol, float | jax.Array):
+        return solver
+    return eqx.tree_at(
+        lambda s: (s.root_finder.rtol, s.root_finder.atol, s.root_finder.norm),
+        solver,
+        (epsilon() ** 0.5, epsilon() ** 2, optimistix.max_norm),
+    )

@@ -1,0 +1,215 @@
+"""The ODE for the modes and the rule's accumulators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float
+
+from hdline.numerics import Scalar, dot, ratio
+from hdline.observables import Kind, Observables, Sums
+from hdline.ode.jacobian import Jacobian
+from hdline.problems.model import Model
+from hdline.rules import AbstractRule
+from hdline.rules.base import Decision, blow_up_factor, decide, requirements_of
+
+State = Float[Array, " state"]
+"""The rows of per-mode states end to end, then the accumulators, then the running maximum."""
+Summary = Float[Array, " rank"]
+"""The sums over modes that anything reads, then the accumulators and the running maximum."""
+Key = tuple[str, int]
+
+_ROWS = ("mean", "shift", "square", "moved")
+"""Ē, M = Ē − E₀, D = E E² and T = E (E − E₀)². Each row's rate reads only those before it."""
+_ROW_OF = {"ee": "square", "live": "square", "es": "mean", "moved": "moved"}
+_FIXED = ("count", "ss")
+_RISK, _LIVE = ("ee", 1), ("live", 0)
+"""Σ λD, and Σ D outside K's null space."""
+
+
+def sums_read(model: Model, rule: AbstractRule) -> set[Key]:
+    """The sums that the rule and the loss ask for, found by a dry run."""
+    keys: set[Key] = set()
+
+    def record(kind: Kind, power: int) -> Scalar:
+        keys.add((kind, power))
+        return jnp.ones(())
+
+    def run(model: Model, rule: AbstractRule) -> None:
+        obs = Observables(model.setting, record, jnp.ones(()))
+        decide(rule, rule.init(), None, obs, obs.grad_power, None)
+        rule.requirements(obs)
+
+    eqx.filter_eval_shape(run, model, rule)
+    return keys
+
+
+class System(eqx.Module):
+    """The right-hand side, holding only the rows and sums that this rule and loss need.
+
+    Modes interact only through the `Summary`, a few linear functions of the state. So the
+    Jacobian is triangular within each mode, plus a term of low rank.
+    """
+
+    model: Model
+    rule: AbstractRule
+    projection: Float[Array, "rank state"]
+    accumulator_units: Float[Array, " accumulators"]
+    floor: Scalar
+    fixed: dict[Key, Scalar]
+    keys: tuple[Key, ...] = eqx.field(static=True)
+    rows: tuple[str, ...] = eqx.field(static=True)
+    has_peak: bool = eqx.field(static=True)
+
+    def __init__(self, model: Model, rule: AbstractRule, with_means: bool) -> None:
+        self.model, self.rule = model, rule
+        lam, _, error, teacher = model.modes
+        read = sums_read(model, rule) - {_RISK}
+        self.keys = (_RISK, _LIVE, *sorted(key for key in read if key[0] not in _FIXED))
+        self.fixed = {(kind, p): model.fixed_sum(kind, p) for kind in _FIXED for p in range(4)}
+        rows = {_ROW_OF[kind] for kind, _ in self.keys} | ({"mean"} if with_means else set())
+        if "moved" in rows:
+            if model.setting.infinite_distance:
+                raise ValueError(
+                    f"{type(rule).__name__} reads a distance, but this spectrum has "
+                    "‖X₀ − X*‖ = ∞. Give the problem a finite d."
+                )
+            rows.add("shift")
+        self.rows = tuple(row for row in _ROWS if row in rows)
+
+        accumulators = ravel_pytree(rule.init())[0].astype(float)
+        units = jax.lax.stop_gradient(jnp.abs(accumulators))
+        self.accumulator_units = jnp.where(units > 0, units, 1)
+        anywhere = Observables(model.setting, lambda kind, power: jnp.ones(()), jnp.ones(()))
+        self.has_peak = rule.watch(rule.init(), anywhere) is not None
+        extras = accumulators.size + self.has_peak
+
+        def summing(kind: str, power: int) -> State:
+            weights = lam**power * {"es": teacher, "live": (lam > 0).astype(float)}.get(kind, 1)
+            parts = [weights if row == _ROW_OF[kind] else 0 * lam for row in self.rows]
+            return jnp.concatenate([*parts, jnp.zeros(extras)])
+
+        size = len(self.rows) * lam.size
+        sums = jnp.stack([summing(*key) for key in self.keys])
+        self.projection = jnp.concatenate([sums, jnp.eye(extras, size + extras, size)])
+        live = jnp.sum(jnp.where(lam > 0, error**2, 0))
+        self.floor = jax.lax.stop_gradient(model.setting.loss.resolution * live)
+
+    def initial_state(self) -> State:
+        error = self.model.modes.error
+        rows = [{"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows]
+        accumulators = ravel_pytree(self.rule.init())[0].astype(float) / self.accumulator_units
+        y = jnp.concatenate([*rows, accumulators, jnp.zeros(int(self.has_peak))])
+        return y.at[-1].set(self.watched(jnp.zeros(()), y)) if self.has_peak else y
+
+    def unpack(self, y: State) -> dict[str, Array]:
+        n = self.model.modes.eigenvalues.size
+        return {row: y[i * n : (i + 1) * n] for i, row in enumerate(self.rows)}
+
+    def summarise(self, y: State) -> Summary:
+        return dot(self.projection, y)
+
+    def sums(self, summary: Summary) -> Sums:
+        known = {key: summary[i] for i, key in enumerate(self.keys)} | self.fixed
+        return lambda kind, power: known[kind, power]
+
+    def decide(self, summary: Summary, obs: Observables, lead: Any) -> Decision:
+        """Run the rule, which at finite d reads its accumulators `lead` steps ahead."""
+        setting = self.model.setting
+        look_ahead = None if setting.is_limit else lead * setting.step_length
+        peak = summary[-1] if self.has_peak else None
+        return decide(self.rule, self._accumulators(summary), peak, obs, obs.grad_power, look_ahead)
+
+    def observe(self, t: Scalar, summary: Summary, step: Scalar | None = None) -> Observables:
+        return Observables(self.model.setting, self.sums(summary), t, step)
+
+    def watched(self, t: Scalar, y: State) -> Scalar:
+        summary = self.summarise(y)
+        watched = self.rule.watch(self._accumulators(summary), self.observe(t, summary))
+        assert watched is not None
+        return watched
+
+    def requirements(self, t: Scalar, summary: Summary) -> dict[str, Array]:
+        obs = self.observe(t, summary)
+        step_size = self.decide(summary, obs, 0.5).step_size
+        return dict(requirements_of(self.rule, obs, step_size))
+
+    def has_blown_up(self, summary: Summary) -> Bool[Array, ""]:
+        return summary[0] > blow_up_factor(self.rule)
+
+    def derivative(self, t: Scalar, y: State) -> State:
+        return self._derivative(t, y, self.summarise(y))
+
+    def sgd_step(self, step: Scalar, y: State, summary: Summary) -> State:
+        """The conditional mean of one step of SGD, which is an Euler step."""
+        setting = self.model.setting
+        obs = self.observe(setting.time_of(step), summary, step)
+        decision = self.decide(summary, obs, 1.0)
+        y = y + setting.step_length * self._rates(y, summary, obs, decision)
+        return y.at[-1].set(decision.peak) if self.has_peak else y
+
+    def linearise(self, t: Scalar, y: State) -> tuple[Jacobian, State]:
+        """The derivative's Jacobian in the state, and its partial derivative in time."""
+        summary, n = self.summarise(y), self.model.modes.eigenvalues.size
+
+        def along(dt: Scalar, change: Summary) -> State:
+            return jax.jvp(lambda t, z: self._derivative(t, y, z), (t, summary), (dt, change))[1]
+
+        basis = jnp.eye(1 + summary.size)
+        columns = jax.vmap(along)(basis[0], basis[:, 1:])
+        within: Callable[[State], State] = jax.linearize(
+            lambda y: self._derivative(t, y, summary), y
+        )[1]
+        row_of_entry = jnp.arange(y.size) // n
+        responses = [within((row_of_entry == j).astype(float)) for j in range(len(self.rows))]
+        blocks = [
+            [response[i * n : (i + 1) * n] for response in responses[: i + 1]]
+            for i in range(len(self.rows))
+        ]
+        # A schedule such as √t has no finite slope at zero; the error control covers for it.
+        in_time = jnp.where(jnp.isfinite(columns[0]), columns[0], 0)
+        return Jacobian(blocks, columns[1:], self.projection), in_time
+
+    def _accumulators(self, summary: Summary) -> Any:
+        flat, unravel = ravel_pytree(self.rule.init())
+        values = summary[len(self.keys) : len(self.keys) + flat.size] * self.accumulator_units
+        return unravel(values.astype(flat.dtype))
+
+    def _derivative(self, t: Scalar, y: State, summary: Summary) -> State:
+        obs = self.observe(t, summary)
+        return self._rates(y, summary, obs, self.decide(summary, obs, 0.5))
+
+    def _rates(self, y: State, summary: Summary, obs: Observables, decision: Decision) -> State:
+        setting, (lam, weights, start, teacher) = self.model.setting, self.model.modes
+        rows, (alpha, beta) = self.unpack(y), obs.drift
+        gamma = decision.step_size * setting.eigenvalue_unit
+        square = rows["square"]
+        cross = 0.0 if setting.loss.residual_only else rows["mean"] * teacher
+
+        power = weights * lam * (obs.fisher / setting.risk_unit)
+        if not setting.is_limit:
+            ee, es, ss = obs.finite_size_terms
+            power += lam**2 * (ee * square + es * cross + ss * teacher**2)
+
+        # Without this, a noiseless run would decay until it underflows. Equal growth in every
+        # mode holds it at the floor, and keeps the ratios that a rule may be reading.
+        risk, live = summary[0], summary[1]
+        hold = (lam > 0) * (gamma * alpha * ratio(risk, live) * ratio(self.floor, live))
+
+        def pull(error: Array, overlap: Array | float) -> Array:
+            return -gamma * lam * (alpha * error + beta * overlap)
+
+        rates = {"square": 2 * (pull(square, cross) + hold * square) + gamma**2 * power}
+        if "mean" in rows:
+            rates["mean"] = pull(rows["mean"], teacher) + hold * rows["mean"]
+        if "moved" in rows:
+            shift = rows["shift"]
+            rates["shift"] = pull(shift + start, teacher)
+            rates["moved"] = 2 * pull(rows["moved"] + shift * start, shift * teacher)
+            rates["moved"] += gamma**2 * power
+        accumulators = ravel_pytree(decision.rate)[0].astype(float) / self.accumulator_units
+        parts = [rates[row] for row in self.rows]
+        return jnp.concatenate([*parts, accumulators, jnp.zeros(int(self.has_peak))])

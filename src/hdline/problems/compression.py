@@ -1,0 +1,119 @@
+"""Let a few hundred weighted modes stand for millions.
+
+A mode's response is a positive mixture of exponentials in λ, and it is linear in the mode's
+weight, E₀², E₀X* and X*². So cut the spectrum into panels on which a Gauss rule integrates every
+exponential that matters, and replace each panel by the nodes of that rule.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hdline.problems.modes import Modes, join, merge, sort
+from hdline.quadrature import gauss_rule
+
+_ORDER = 6
+_SPARSE = 2 * _ORDER
+"""A panel with no more distinct eigenvalues than this is kept as it is."""
+_RATIO = 3.0
+_TOLERANCE = 2e-7
+_DEPTH = np.log(1e-24)
+"""Accuracy is relative until a sum has decayed by this much."""
+
+
+def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = ()) -> Modes:
+    """Modes with the same dynamics, padded to one of a few sizes so that programs are shared.
+
+    Near the threshold of a large batch the top modes are the slowest, so `large_batch` resolves
+    that end as finely as the bottom. `profiles` are functions of λ, given at each mode, that will
+    be summed against the result. Panels are cut until those are smooth on each.
+    """
+    order = np.argsort(modes.eigenvalues, kind="stable") if profiles else None
+    modes, firsts = sort(modes)
+    along, across = merge(modes, firsts)
+    edges = _cut(along, across, large_batch, [profile[order][firsts] for profile in profiles])
+    parts = []
+    for first, last in itertools.pairwise(edges):
+        rest = across.take(slice(first, last))
+        panel = join([along.take(slice(first, last)), rest.take(rest.teacher != 0)])
+        parts.append(panel if last - first <= _SPARSE else _gauss_modes(panel))
+    return _pad(join(parts)).on_device()
+
+
+def _gauss_modes(panel: Modes) -> Modes:
+    """Six nodes for each independent vector among the root weights, the error and the teacher."""
+    vectors = np.stack([panel.error, np.sqrt(panel.weights), panel.teacher])
+    nodes, (error, amplitudes, teacher) = gauss_rule(panel.eigenvalues, vectors, _ORDER)
+    return Modes(nodes, amplitudes**2, error, teacher)
+
+
+def _cut(along: Modes, across: Modes, large_batch: bool, profiles: list[np.ndarray]) -> np.ndarray:
+    """The indices at which panels begin, and the end. Bisects until every panel will do."""
+    lam = along.eigenvalues
+    zeros = int(lam[0] == 0)
+    edges = np.unique([0, zeros, len(lam)])
+    if len(lam) - zeros <= _SPARSE:
+        return edges
+    lam = lam / lam[-1]
+    # Most spectra need little more than this geometric grading.
+    grading = _RATIO ** -np.arange(1, -np.log(lam[zeros + _SPARSE - 1]) / np.log(_RATIO) + 1)
+    edges = np.union1d(edges, np.searchsorted(lam, grading))
+    measures = np.stack([along.weights, along.error**2, along.teacher**2 + across.teacher**2])
+    # The distance sums a measure as it is, and the risk sums it against λ.
+    moments = np.stack([measures * (lam > 0), measures * lam, measures * lam**2])
+    smooth: set[tuple[int, int]] = set()
+    while True:
+        sums = np.add.reduceat(moments, edges[:-1], axis=-1)
+        mass, first_moment = (part.reshape(6, -1) for part in (sums[:2], sums[1:]))
+        low, high = lam[edges[:-1]], lam[edges[1:] - 1]
+        mean = np.clip(first_moment / np.where(mass > 0, mass, 1), low, high)
+        # Decay favours small λ. Growth, or a large batch, favours large λ.
+        split = _too_wide(mass, low, mean, high - low, lam[zeros + 1] - lam[zeros])
+        split |= _too_wide(mass, 1 - high, 1 - mean, high - low, 1 - lam[-2] if large_batch else 1)
+        dense = np.diff(edges) > _SPARSE
+        for i in np.flatnonzero(dense & ~split) if profiles else ():
+            if (edges[i], edges[i + 1]) not in smooth:
+                panel = slice(edges[i], edges[i + 1])
+                split[i] = any(_is_rough(lam[panel], values[panel]) for values in profiles)
+                smooth.add((edges[i], edges[i + 1]))
+        split &= dense
+        if not split.any():
+            return edges
+        middles = np.searchsorted(lam, np.sqrt(low[split]) * np.sqrt(high[split]))
+        edges = np.union1d(edges, np.clip(middles, edges[:-1][split] + 1, edges[1:][split] - 1))
+
+
+def _too_wide(
+    mass: np.ndarray, low: np.ndarray, mean: np.ndarray, width: np.ndarray, finest: float
+) -> np.ndarray:
+    """Which panels' Gauss rules would miss Σ mass·exp(−xλ) for some x.
+
+    `mass` and `mean` have one row per measure. Distances below `finest` need no resolving.
+    """
+    x = np.exp(np.arange(0.0, min(np.log(1e2 / max(finest, 1e-300)), 100.0), 0.5))[:, None]
+    mass = mass[:, None, :]
+    # By Jensen's inequality this is below the true sum.
+    total = np.sum(mass * np.exp(-x * mean[:, None, :]), axis=-1, keepdims=True)
+    total += np.exp(_DEPTH) * mass.sum(axis=-1, keepdims=True)
+    # The exponential's first Chebyshev coefficient that the rule misses, a Bessel function.
+    n, z = 2 * _ORDER, x * width / 2 + 1e-300
+    radius = np.hypot(n, z)
+    missed = np.exp(n**2 / (radius + z) - n * np.arcsinh(n / z) - x * low)
+    missed *= np.sqrt(2 / (np.pi * radius))
+    return np.any(mass * missed > _TOLERANCE * total, axis=(0, 1))
+
+
+def _is_rough(lam: np.ndarray, values: np.ndarray) -> bool:
+    """Whether a profile needs more than its half of the Gauss rule's degree."""
+    scaled = 2 * (lam - lam[0]) / (lam[-1] - lam[0]) - 1
+    basis = np.polynomial.chebyshev.chebvander(scaled, _ORDER)
+    residual = values - basis @ np.linalg.lstsq(basis, values)[0]
+    return bool(np.abs(residual).max() > 10 * _TOLERANCE * np.abs(values).max())
+
+
+def _pad(modes: Modes) -> Modes:
+    count = len(modes.eigenvalues)
+    size = 8 if count <= 8 else 384 << ((count - 1) // 384).bit_length()
+    empty = np.zeros(size - count)
+    return join([modes, Modes(empty + modes.eigenvalues.max(), empty, empty, empty)])

@@ -1,0 +1,138 @@
+"""What both engines report."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from hdline.numerics import is_traced
+
+if TYPE_CHECKING:
+    from hdline.observables import Observables, Setting
+
+
+class Status(eqx.Enumeration):
+    """How a prediction or a run ended."""
+
+    ok = "ok"
+    diverged = "diverged: the step size is above the threshold of stability"
+    solver_failed = (
+        "solver failed: the ODE solver gave up before the last time. "
+        "Use the default solver or a larger rtol"
+    )
+    invalid = (
+        "invalid: an input was out of range, or the rule has no meaning here. "
+        "Call outside jit, vmap and grad for an error that names the cause"
+    )
+    untrusted = (
+        "untrusted: single runs differ too much here for the model to follow their mean. "
+        "Use simulate"
+    )
+
+
+class Readings(NamedTuple):
+    """The values that an engine reads at a save time."""
+
+    risk: Array
+    excess_risk: Array
+    distance_sq: Array
+    step_size: Array
+    statistics: dict[str, Array]
+    modes: Array | None
+
+    @classmethod
+    def of(
+        cls, obs: "Observables", step_size: Array, statistics: dict[str, Array], modes: Array | None
+    ) -> "Readings":
+        return cls(obs.risk, obs.excess_risk, obs.distance_sq, step_size, statistics, modes)
+
+    def masked(self, blown_up: Bool[Array, " times"], unknown: Bool[Array, " times"]) -> "Readings":
+        """Risks and distances are infinite after a blow-up. What is not known is NaN."""
+
+        def mask(values: Array, after_blow_up: float) -> Array:
+            column = (slice(None),) + (None,) * (values.ndim - 1)
+            values = jnp.where(blown_up[column], after_blow_up, values)
+            return jnp.where(unknown[column], jnp.nan, values)
+
+        risk, excess_risk, distance_sq = (mask(values, jnp.inf) for values in self[:3])
+        others = jax.tree.map(lambda values: mask(values, jnp.nan), self[3:])
+        return Readings(risk, excess_risk, distance_sq, *others)
+
+
+class Curve(eqx.Module):
+    """Training curves at the save times. From `simulate`, each has a leading axis of runs.
+
+    Attributes:
+        t: The save times, in samples per dimension.
+        steps: The steps taken by then, as floats. None for a continuous spectrum.
+        risk: R(X), which is `inf` from a blow-up on.
+        excess_risk: The risk above its minimum.
+        distance_sq: ‖X − X*‖².
+        step_size: γ. The update is X ← X − (γ/d)·(the batch's summed gradient).
+        learning_rate: γB/d, the factor on the batch's mean gradient. None without steps.
+        statistics: For each function p that was asked for, the 2×2 matrix (1/d) Σ p(λ_i) V_i.
+        modes: If asked for, each mode's V_i = d·[[X_i², X_i X*_i], [X_i X*_i, X*_i²]].
+        status: A `Status` for the prediction, or for each run.
+    """
+
+    t: Float[Array, " times"]
+    steps: Float[Array, " times"] | None
+    risk: Float[Array, "*runs times"]
+    excess_risk: Float[Array, "*runs times"]
+    distance_sq: Float[Array, "*runs times"]
+    step_size: Float[Array, "*runs times"]
+    learning_rate: Float[Array, "*runs times"] | None
+    statistics: dict[str, Float[Array, "*runs times 2 2"]]
+    modes: Float[Array, "*runs times d 2 2"] | None
+    status: Status
+
+    @classmethod
+    def of(
+        cls, setting: "Setting", t: Array, steps: Array | None, readings: Readings, status: Status
+    ) -> "Curve":
+        rate = None if steps is None else readings.step_size * setting.step_length
+        return cls(t=t, steps=steps, learning_rate=rate, status=status, **readings._asdict())
+
+    @property
+    def ok(self) -> Bool[Array, "*runs"]:
+        return self.status == Status.ok
+
+    @property
+    def message(self) -> str:
+        """The status in words, with counts if there are several runs or batch members."""
+        cases = Status.ok, Status.diverged, Status.solver_failed, Status.invalid, Status.untrusted
+        counts = {Status[case]: int(np.sum(np.asarray(self.status == case))) for case in cases}
+        several = self.risk.ndim > 1
+        return "; ".join(f"{n} {text}" if several else text for text, n in counts.items() if n)
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return f"Curve(traced, shape {self.risk.shape})"
+        label = "final" if self.risk.ndim == 1 else "median final"
+        finals = (
+            f"  {label} {name}: {np.median(np.asarray(getattr(self, name))[..., -1]):.6g}\n"
+            for name in ("risk", "excess_risk", "step_size")
+        )
+        span = f"t from {np.min(np.asarray(self.t)):g} to {np.max(np.asarray(self.t)):g}"
+        return f"Curve of shape {self.risk.shape}, {span}\n{''.join(finals)}  {self.message}"
+
+
+def first_status(*cases: tuple[Array, Status]) -> Status:
+    """The status of the first case whose condition holds, or `ok`."""
+    status = Status.ok
+    for condition, candidate in reversed(cases):
+        status = Status.where(condition, candidate, status)
+    return status
+
+
+def steps_at(times: Any, d: Any, batch_size: Any) -> Any:
+    """⌊t·d/B⌋, counting a time that is within rounding of a step as that step."""
+    xp = jnp if is_traced(times, d, batch_size) else np
+    times = xp.asarray(times)
+    rounding = 2 * float(np.finfo(times.dtype if times.dtype.kind == "f" else float).eps)
+    steps = xp.asarray(times, float) * d / batch_size
+    nearest = xp.round(steps)
+    return xp.where(abs(steps - nearest) <= 1e-9 + rounding * steps, nearest, xp.floor(steps))

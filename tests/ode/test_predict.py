@@ -1,0 +1,143 @@
+"""The interface of `predict`: transformations, statistics, statuses and errors."""
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hdline as hd
+from tests.helpers import assert_curves_close, random_problem
+
+RULE = hd.AdaGradNorm(1.0, 1.0)
+TIMES = np.array([0, 0.5, 3, 30, 100])
+
+
+def test_jit_with_a_traced_problem():
+    problem = random_problem(200, noise_std=0.1)
+    assert_curves_close(
+        jax.jit(hd.predict)(problem, RULE, TIMES), hd.predict(problem, RULE, TIMES), 1e-5
+    )
+
+
+def test_a_new_d_or_value_compiles_nothing(compilations):
+    jax.clear_caches()
+    hd.predict(random_problem(100), RULE, TIMES)
+    assert compilations
+    compilations.clear()
+    for d in (20, 3000, 100_000):
+        problem = random_problem(d, noise_std=1 / d)
+        hd.predict(problem, hd.AdaGradNorm(d, 0.3), d * TIMES, batch_size=d // 10, rtol=1e-7)
+    assert not compilations
+
+
+def test_an_edited_problem_is_not_answered_from_the_cache():
+    problem = random_problem(100)
+    before = hd.predict(problem, RULE, TIMES)
+    doubled = eqx.tree_at(lambda p: p.eigenvalues, problem, 2 * problem.eigenvalues)
+    assert hd.predict(doubled, RULE, TIMES).risk[0] == pytest.approx(2 * before.risk[0])
+
+    mutable = np.array(problem.eigenvalues)
+    edited = eqx.tree_at(lambda p: p.eigenvalues, problem, mutable)
+    hd.predict(edited, RULE, TIMES)
+    mutable *= 3
+    assert hd.predict(edited, RULE, TIMES).risk[0] == pytest.approx(3 * before.risk[0])
+
+
+@pytest.mark.parametrize("limit", [False, True])
+def test_bad_members_of_a_batch_leave_the_others_alone(limit):
+    problem = random_problem(100, noise_std=0.1)
+    problem = problem.limit() if limit else problem
+    rates = jnp.array([0.5, 50.0, -1.0, jnp.nan, 1e200])
+    curves = jax.vmap(lambda rate: hd.predict(problem, hd.Constant(rate), TIMES))(rates)
+    alone = hd.predict(problem, hd.Constant(0.5), TIMES)
+    np.testing.assert_allclose(curves.risk[0], alone.risk, rtol=1e-10)
+    np.testing.assert_array_equal(curves.status == hd.Status.diverged, [0, 1, 0, 0, 1])
+    np.testing.assert_array_equal(curves.status == hd.Status.invalid, [0, 0, 1, 1, 0])
+    assert curves.risk[1, 0] == pytest.approx(alone.risk[0])
+    assert np.all(curves.risk[1, 2:] == np.inf)
+    assert np.all(np.isnan(curves.risk[2:4]))
+    assert curves.message.startswith("1 ok; 2 diverged")
+
+
+@pytest.mark.parametrize("batch", [1, 50])
+def test_the_status_changes_at_the_threshold(batch):
+    problem, threshold = hd.problems.isotropic(100), 200 / (101 + batch)
+    below, above = (
+        hd.predict(problem, hd.Constant(factor * threshold), TIMES, batch_size=batch)
+        for factor in (0.999, 1.001)
+    )
+    assert below.ok
+    assert above.status == hd.Status.diverged
+
+
+def test_bad_traced_arrays_and_times_set_the_status():
+    @jax.jit
+    def status(eigenvalues, times):
+        problem = hd.Problem(hd.LeastSquares(), eigenvalues, np.ones(2)).limit()
+        return hd.predict(problem, RULE, times).status
+
+    good = jnp.array([1.0, 2.0])
+    assert status(good, good) == hd.Status.ok
+    for bad in ((-good, good), (good * jnp.nan, good), (good, good[::-1]), (good, -good)):
+        assert status(*bad) == hd.Status.invalid
+
+
+def test_gradients_match_the_closed_form():
+    def log_risk(gamma, adjoint=None):
+        curve = hd.predict(hd.problems.isotropic(), hd.Constant(gamma), [5.0], adjoint=adjoint)
+        return jnp.log(curve.risk[0])
+
+    assert jax.grad(log_risk)(0.3) == pytest.approx(5 * (2 * 0.3 - 2), rel=1e-5)
+    assert jax.jacfwd(log_risk)(0.3, diffrax.ForwardMode()) == pytest.approx(-7, rel=1e-5)
+
+
+def test_statistics_survive_compression_even_if_they_are_not_smooth():
+    problem = random_problem(3000, noise_std=0.3)
+    lam = np.asarray(problem.eigenvalues)
+    statistics = {
+        "covariance": lambda lam: lam,
+        "band": lambda lam: (lam > 0.7) & (lam < 0.75),
+        "resolvent": lambda lam: 1 / (lam - (1 + 0.01j)),
+        "gram": lambda lam: 1,
+    }
+    curve = hd.predict(problem, RULE, TIMES, statistics=statistics)
+    modes = hd.predict(problem, RULE, TIMES, modes=True).modes
+    start = np.stack([problem.start, problem.teacher], axis=1)
+    np.testing.assert_allclose(modes[0], 3000 * start[:, :, None] * start[:, None], atol=1e-12)
+    for name, p in statistics.items():
+        expected = np.einsum("i,tiab->tab", p(lam) * np.ones(3000), modes) / 3000
+        np.testing.assert_allclose(curve.statistics[name], expected, rtol=1e-5, err_msg=name)
+    difference = np.einsum("tab,a,b->t", curve.statistics["covariance"], [1, -1], [1, -1])
+    np.testing.assert_allclose(difference / 2, curve.excess_risk, rtol=1e-9)
+
+
+def test_time_zero_alone():
+    curve = hd.predict(hd.problems.isotropic(10).limit(), RULE, [0])
+    np.testing.assert_allclose([curve.risk, curve.step_size], [[0.5], [1.0]])
+    assert "final risk: 0.5" in repr(curve)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"times": [2.0, 1.0]}, r"sorted.*times\[1\] = 1.0"),
+        ({"times": [-1.0]}, "times must be non-negative"),
+        ({"times": [1.0, np.nan]}, r"times\[1\] is nan"),
+        ({"times": []}, "non-empty"),
+        ({"times": [[1.0]]}, r"shape \(1, 1\)"),
+        ({"times": ["1"]}, "real numbers"),
+        ({"batch_size": 1.5}, "batch_size must be a whole number"),
+        ({"rtol": 0.0}, "rtol must be between"),
+        ({"rule": hd.Constant([1.0, 2.0])}, "single number.*vmap"),
+        ({"rule": 0.1}, "rule must be something like"),
+        ({"solver": "tsit5"}, "solver must be something like"),
+        ({"statistics": [np.sqrt]}, "statistics must map names"),
+        ({"statistics": {"p": lambda lam: 1 / (lam - 1)}}, "not finite at the eigenvalue 1"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    arguments = {"problem": hd.problems.isotropic(4), "rule": RULE, "times": [1.0]} | changes
+    with pytest.raises((ValueError, TypeError), match=message):
+        hd.predict(**arguments)
