@@ -97,13 +97,13 @@ def _with_callers_settings() -> Callable[..., Any]:
 
 
 @eqx.filter_jit
-def _begin_lane(trainer: Trainer, key: PRNGKeyArray, indices: Array, saves: Saves) -> Run:
+def _begin_lane(trainer: Trainer, key: PRNGKeyArray, indices: Any, saves: Saves) -> Run:
     return jax.vmap(lambda index: begin(trainer, key, index, saves))(indices)
 
 
-@eqx.filter_jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
+@eqx.filter_jit(compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore[reportCallIssue]
 def _advance_lane(
-    fixed: tuple[Trainer, Saves], lane: Run, first: Array, stop: Array
+    fixed: tuple[Trainer, Saves], lane: Run, first: Any, stop: Any
 ) -> tuple[Run, Array]:
     """Also says whether every run in the lane has overflowed, so that the rest can be skipped."""
     trainer, saves = fixed

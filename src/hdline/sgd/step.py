@@ -109,7 +109,7 @@ class Trainer(eqx.Module):
         obs = self._observe(state.error, step)
         gradient, hidden_sq, grad_power = self._gradient(state.error.value, sample)
         decision = self._decide(state, obs, grad_power)
-        rate = decision.step_size * setting.eigenvalue_unit / setting.d
+        rate = decision.step_size * setting.eigenvalue_unit / setting.dimension
         change = -rate * gradient
         if count := self.hidden.size:
             # √(ρ² + q) − ρ, in a form that keeps a tiny q. A length's sign means nothing.
@@ -119,7 +119,7 @@ class Trainer(eqx.Module):
         accumulated = jax.tree.map(lambda rate: setting.step_length * rate, decision.rate)
         # After an overflow nothing is a number, which is no fault of the rule's.
         met = all_met(requirements_of(self.rule, obs, decision.step_size))
-        valid = state.valid & (met | ~(grad_power < jnp.finfo(float).max ** 0.8))
+        valid = state.valid & (met | ~(grad_power < float(jnp.finfo(grad_power.dtype).max) ** 0.8))
         return State(
             state.error.add(change), state.accumulators.add(accumulated), decision.peak, valid
         )
@@ -150,7 +150,9 @@ class Trainer(eqx.Module):
                 moved = error.value - start + (0 if error.lost is None else error.lost)
                 return jnp.sum(lam**power * moved**2)
             if kind in ("ee", "es"):
-                return jnp.sum(lam**power * error.value * (teacher if kind == "es" else error.value))
+                return jnp.sum(
+                    lam**power * error.value * (teacher if kind == "es" else error.value)
+                )
             return self.model.fixed_sum(kind, power)
 
         return Observables(self.model.setting, sums, self.model.setting.time_of(step), step)
@@ -178,7 +180,9 @@ class Trainer(eqx.Module):
             along = jnp.sum(in_plane * slopes, axis=1) - jnp.sum(plane * rest, axis=1)
             gradient = scale * (rest + jnp.sum(along[:, None] * plane, axis=0))
         hidden_sq = jnp.sum(slopes**2) * lam[lam.size - self.hidden.size :] * sample.hidden
-        norm_sq = (jnp.sum(gradient**2) + jnp.sum(hidden_sq)) / (setting.batch_size * setting.d)
+        norm_sq = (jnp.sum(gradient**2) + jnp.sum(hidden_sq)) / (
+            setting.batch_size * setting.dimension
+        )
         return gradient, hidden_sq, norm_sq * setting.risk_unit * setting.eigenvalue_unit
 
     def _slopes(self, errors: Array, targets: Array, per_example: Array) -> Array:
