@@ -1,0 +1,78 @@
+"""A prediction beside real runs, as a table and as a few lines of text."""
+
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hdline.cli.config import Config
+from hdline.ode.predict import predict
+from hdline.results import Curve, Status
+from hdline.rules import AbstractRule
+from hdline.sgd.simulate import simulate
+
+_COLUMNS = ("risk", "excess_risk", "step_size", "learning_rate", "distance_sq")
+_SUMMARISED = {"risk": "risk", "excess_risk": "excess risk", "step_size": "step size"}
+
+
+class Comparison(NamedTuple):
+    prediction: Curve
+    runs: Curve | None
+
+    @classmethod
+    def of(cls, config: Config, rule: AbstractRule) -> "Comparison":
+        arguments, sgd = (config.problem, rule, config.times), config.sgd
+        prediction = predict(*arguments, batch_size=sgd.batch_size)
+        if prediction.status == Status.solver_failed:
+            raise ValueError("The ODE solver gave up before the horizon. Try a shorter one.")
+        if sgd.runs == 0:
+            return cls(prediction, None)
+        runs = simulate(
+            *arguments,
+            key=jax.random.key(int(sgd.seed)),
+            runs=sgd.runs,
+            batch_size=sgd.batch_size,
+            progress=sys.stderr.isatty(),
+        )
+        return cls(prediction, runs)
+
+    def columns(self) -> dict[str, Any]:
+        names = ("t", "steps", *_COLUMNS)
+        table = {n: values for n in names if (values := getattr(self.prediction, n)) is not None}
+        for name in _COLUMNS if self.runs is not None else ():
+            values = np.asarray(getattr(self.runs, name))
+            low, high = np.quantile(values, [0.1, 0.9], axis=0, method="inverted_cdf")
+            parts = zip(
+                ("mean", "se", "q10", "q90"), (*_mean_and_error(values), low, high), strict=True
+            )
+            table |= {f"sgd_{name}_{part}": column for part, column in parts}
+        return table
+
+    def summary(self) -> str:
+        prediction, runs = self
+        end = f"at t = {np.asarray(prediction.t)[-1]:g}"
+        if prediction.steps is not None:
+            end += f", after {np.asarray(prediction.steps)[-1]:,.0f} steps"
+        heading = f"{'':<19}{'predicted':>12}"
+        if runs is not None:
+            heading += f"{f'SGD, {len(runs.risk)} runs':>16}{'gap':>12}{'standard error':>16}"
+        lines = [end, heading]
+        for name, title in _SUMMARISED.items():
+            predicted = float(np.asarray(getattr(prediction, name))[-1])
+            line = f"{'final ' + title:<19}{predicted:>12.6g}"
+            if runs is not None:
+                mean, error = map(float, _mean_and_error(np.asarray(getattr(runs, name))[:, -1]))
+                line += f"{mean:>16.6g}{predicted - mean:>+12.2g}{error:>16.2g}"
+            lines.append(line)
+        for title, curve in (("prediction", prediction), ("runs", runs)):
+            if curve is not None and not np.all(np.asarray(curve.ok)):
+                lines.append(f"{title}: {curve.message}")
+        return "\n".join(lines)
+
+
+def _mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standard error is NaN for a single run, or after a blow-up."""
+    count, mean = len(values), values.mean(axis=0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return mean, np.sqrt(np.sum((values - mean) ** 2, axis=0) / (count * (count - 1)))

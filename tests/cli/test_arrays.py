@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from hdline.cli.arrays import read_array
+
+EXPECTED = {"eigenvalues": [2.5, 1e-3], "teacher": [-0.5, 3]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "eigenvalue,teacher\n2.5,-0.5\n1e-3,3\n",
+        "\ufeffTeacher;Eigenvalues\r\n-0,5;2,5\r\n3;0,001\r\n;\r\n",
+        "My spectrum, 2026\n\nλ\tx_star\n2.5\t−0.5\n\n1E-3\t3",
+        ",lambda,note,teacher\n0,2.5,first,-0.5\n1,0.001,,3\n",
+        "name,note,lambda,teacher\na,b,2.5,-0.5\nc,d,0.001,3\n",
+        "# made by hand\n# eigenvalues teacher\n2.5   -0.5\n 0.001  3\n",
+        '"eigenvalue", "teacher"\n"2,5", "-0,5"\n"0,001", "3"\n',
+    ],
+)
+@pytest.mark.parametrize("name", EXPECTED)
+def test_tables_as_people_save_them(tmp_path, text, name):
+    (path := tmp_path / "table.csv").write_text(text, encoding="utf-8")
+    np.testing.assert_array_equal(read_array(path, name), EXPECTED[name])
+
+
+@pytest.mark.parametrize(
+    "text", ["2.5\n0.001", "2.5,0.001", "values\n2.5\n.001", "Lambda\n2,5\n0,001"]
+)
+def test_a_lone_vector_needs_no_heading(tmp_path, text):
+    (path := tmp_path / "vector.csv").write_text(text)
+    np.testing.assert_array_equal(read_array(path, "eigenvalues"), EXPECTED["eigenvalues"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2\n3,4\n", "not clear which part is teacher"),
+        ("eigenvalue\n1\n2\n", "line 1 must have one column headed 'teacher'"),
+        ("teacher,teacher\n1,2\n", "one column headed"),
+        ("eigenvalue,teacher\n1,2\n3,\n", "line 3 has '' in column 2"),
+        ("eigenvalue,teacher\n1,5,2,5\n", "line 2 has 4 cells"),
+        ("teacher\nn/a\n2\n", "line 2 has 'n/a'"),
+        ("1.O\n2\n", "line 1 has '1.O'"),
+        ("teacher\n1,234\n12\n", "decimals or thousands"),
+        ("", "no row of numbers"),
+    ],
+)
+def test_ambiguous_tables_say_why(tmp_path, text, message):
+    (path := tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_array(path, "teacher")
+
+
+def test_a_npy_file_never_runs_code(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}], object))
+    with pytest.raises(ValueError, match="Object arrays cannot be loaded"):
+        read_array(tmp_path / "objects.npy", "teacher")
