@@ -30,6 +30,7 @@ POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Domain("non-negative and finite", lambda x: (x >= 0) & (x < np.inf))
 FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
 COUNT = Domain("a whole number of at least 1", lambda x: (x >= 1) & (x < np.inf) & (x == x.round()))
+SEED = Domain("a whole number from 0 to 2³² − 1", lambda x: (x >= 0) & (x < 2**32) & (x % 1 == 0))
 
 
 def as_floats(value: Any, name: str = "a parameter") -> Array:
@@ -91,14 +92,17 @@ def check_times(times: Any) -> Array | bool:
     times = jnp.asarray(times) if is_traced(times) else np.asarray(times)
     if times.ndim != 1 or times.size == 0:
         raise ValueError(f"times must be a non-empty vector, but it has shape {times.shape}.")
-    in_order = times[1:] >= times[:-1]
-    if is_traced(in_order):
-        return inside & in_order.all()
-    if not in_order.all():
-        i = int(np.argmin(in_order))
+    return inside & check_sorted("times", times)
+
+
+def check_sorted(name: str, values: Any) -> Array | bool:
+    if is_traced(values):
+        return jnp.all(values[1:] >= values[:-1])
+    values = np.asarray(values)
+    for i in np.flatnonzero(values[1:] < values[:-1]):
         raise ValueError(
-            f"times must be sorted in increasing order, but times[{i + 1}] = {times[i + 1]} "
-            f"comes after times[{i}] = {times[i]}."
+            f"{name} must be sorted in increasing order, but {name}[{i + 1}] = {values[i + 1]} "
+            f"comes after {name}[{i}] = {values[i]}."
         )
     return True
 
@@ -114,7 +118,8 @@ def parameter(
     """A numeric field of a rule or loss: an array leaf, checked against `domain`.
 
     `unit` tells `tune` where to look for a good value. It is "step_size", "distance",
-    "gradient", "time" or "rate"; without one, `tune` searches around the given value.
+    "gradient", "time" or "rate"; without one, `tune` searches around the given value, and it
+    leaves a "fixed" field alone.
     `options` go to `equinox.field`.
     """
     metadata = {"domain": domain, "unit": unit, "vector": vector}

@@ -13,6 +13,7 @@ from hdline.numerics import Scalar, ratio
 if TYPE_CHECKING:
     from hdline.losses import AbstractLoss
 
+Infinite = Literal["distance", "second moment"]
 Kind = Literal["count", "ee", "es", "ss", "moved"]
 Sums = Callable[[Kind, int], Scalar]
 """`sums(kind, p)` is Σ λ_i^p x_i in a `Setting`'s units, where x_i is the mode's share of the
@@ -33,6 +34,12 @@ class Gaussian(NamedTuple):
     noise_std: Scalar
     optimum: Scalar
 
+    def against_label(self) -> tuple[Scalar, Scalar, Scalar]:
+        """The covariance entries δδ, δy and yy of the noisy target y = s + ε and δ = x − y."""
+        offset, noise = self.optimum - 1, self.noise_std**2
+        gap = self.ee + 2 * offset * self.es + offset**2 * self.ss + noise
+        return gap, self.es + offset * self.ss - noise, self.ss + noise
+
 
 class Setting(eqx.Module):
     """What stays fixed during a run.
@@ -49,7 +56,7 @@ class Setting(eqx.Module):
     eigenvalue_unit: Scalar
     square_unit: Scalar
     is_limit: bool = eqx.field(static=True)
-    infinite_distance: bool = eqx.field(static=True)
+    infinite: tuple[Infinite, ...] = eqx.field(static=True)
 
     @property
     def risk_unit(self) -> Scalar:
@@ -117,10 +124,9 @@ class Observables:
     @property
     def distance_sq(self) -> Scalar:
         """‖X − X*‖²."""
-        if self.setting.infinite_distance:
-            return jnp.asarray(jnp.inf)
         offset = self.setting.optimum - 1
-        return self.setting.square_unit * self._form(0, 1, 2 * offset, offset**2)
+        value = self.setting.square_unit * self._form(0, 1, 2 * offset, offset**2)
+        return jnp.full_like(value, jnp.inf) if "distance" in self.setting.infinite else value
 
     @property
     def moved_sq(self) -> Scalar:

@@ -11,22 +11,48 @@ from typing import Any
 
 import numpy as np
 
-from hdline import losses, problems, rules
-from hdline.checks import POSITIVE, Domain, check_count, check_scalar
+from hdline import losses, problems, rules, schedules
+from hdline.checks import POSITIVE, SEED, check_count, check_scalar
 from hdline.cli.arrays import read_array
 from hdline.problems import Problem
 from hdline.results import steps_at
 
 Table = dict[str, Any]
 
-LOSSES = {"least_squares": losses.LeastSquares, "logistic": losses.Logistic}
-RULES = {"constant": rules.Constant, "adagrad_norm": rules.AdaGradNorm}
-PROBLEMS = {"isotropic": problems.isotropic, "two_level": problems.two_level}
+LOSSES = {
+    "least_squares": losses.LeastSquares,
+    "logistic": losses.Logistic,
+    "phase_retrieval": losses.PhaseRetrieval,
+    "huber": losses.Huber,
+}
+RULES = {
+    "constant": rules.Constant,
+    "adagrad_norm": rules.AdaGradNorm,
+    "rmsprop_norm": rules.RMSpropNorm,
+    "polyak": rules.Polyak,
+    "line_search": rules.LineSearch,
+    "dog": rules.DoG,
+    "d_adaptation": rules.DAdaptation,
+    "warmup": schedules.Warmup,
+    "cosine": schedules.Cosine,
+    "linear": schedules.Linear,
+    "power_decay": schedules.PowerDecay,
+    "warmup_stable_decay": schedules.WarmupStableDecay,
+    "piecewise": schedules.Piecewise,
+    "free_form": schedules.FreeForm,
+}
+PROBLEMS = {
+    "isotropic": problems.isotropic,
+    "two_level": problems.two_level,
+    "pareto": problems.pareto,
+    "power_law": problems.power_law,
+    "marchenko_pastur": problems.marchenko_pastur,
+    "power_law_features": problems.power_law_features,
+}
 
 _TABLES = ("problem", "loss", "rule", "time", "sgd", "provenance")
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _MAX_POINTS = 10**5
-_SEED = Domain("a whole number from 0 to 2³² − 1", lambda x: (x >= 0) & (x < 2**32) & (x % 1 == 0))
 
 
 @dataclass(frozen=True)
@@ -39,7 +65,7 @@ class Sgd:
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
-        check_scalar("seed", self.seed, _SEED)
+        check_scalar("seed", self.seed, SEED)
         if self.runs != 0:
             check_count("runs", self.runs)
 
@@ -71,7 +97,7 @@ class Config:
 
     def build(self, name: str, make: Callable[..., Any], table: Table, **given: Any) -> Any:
         """Call `make` with a table's keys, which must be among its parameters."""
-        hidden = {*given, "weights", "infinite_distance"}
+        hidden = {*given, "weights", "infinite"}
         known = {k: p for k, p in inspect.signature(make).parameters.items() if k not in hidden}
         _reject_unknown(table, known, "key", f" in [{name}]")
         values = {key: table.get(key, parameter.default) for key, parameter in known.items()}
@@ -83,6 +109,9 @@ class Config:
             for key in _ARRAYS:
                 if isinstance(values.get(key), str):
                     resolved[key], values[key] = self._read(values[key], key)
+        if isinstance(inner := values.get("schedule"), dict):
+            values["schedule"] = self._build_kind(f"{name}.schedule", dict(inner), RULES)
+            resolved["schedule"] = self.resolved.pop(f"{name}.schedule")
         try:
             return make(**values, **given)
         except (ValueError, TypeError) as error:

@@ -145,10 +145,7 @@ class Logistic(AbstractLoss):
         return _mean_sigmoid_slope(variance), -c * (2 * c * law.es + law.ee) * falls
 
     def fisher(self, law: Gaussian) -> Scalar:
-        # In terms of the label's logit y = s + ε and the gap δ = x − y.
-        offset, noise = law.optimum - 1, law.noise_std**2
-        dd = law.ee + 2 * offset * law.es + offset**2 * law.ss + noise
-        dy, yy = law.es + offset * law.ss - noise, law.ss + noise
+        dd, dy, yy = law.against_label()
         # Here the far form's rounding meets the near form's truncation.
         near = dd < 20 * epsilon() ** (1 / 3)
         soft = jnp.where(

@@ -100,8 +100,9 @@ def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> S
     negligible = 1e-3 * system.model.setting.loss.resolution
     # An error in γ is multiplied by every e-fold of decay that follows. It comes from the
     # accumulators, and from a burst of growth that feeds them.
-    strictness = np.where(np.arange(sizes.size) < len(system.keys), 1, _STRICTNESS)
-    worst = jnp.max((strictness * errors / (sizes + negligible))[: sizes.size - system.has_peak])
+    is_sum = np.arange(sizes.size) < len(system.keys)
+    errors = jnp.where(is_sum, errors / (sizes + negligible), _STRICTNESS * ratio(errors, sizes))
+    worst = jnp.max(errors[: sizes.size - system.has_peak])
     if system.rule.adaptive and is_double():
         worst *= jnp.where(sizes[0] > 1.0001 * dot(weights[0], y0), _STRICTNESS, 1)
     if system.model.setting.loss.residual_only:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from hdline.checks import all_met
+from hdline.checks import Requirements, all_met
 from hdline.numerics import Scalar, ratio
 from hdline.ode.control import Controlled, controller
 from hdline.ode.rodas import Rodas
@@ -32,42 +32,46 @@ class Method(NamedTuple):
 
 
 def take_steps(
-    system: System, y: State, steps: Array, record: Record, go: Bool[Array, ""]
-) -> tuple[State, Array]:
-    """The state after the discrete steps, and a record for each save that falls among them."""
+    system: System, y: State, steps: Array, record: Record, met: Requirements
+) -> tuple[Array, State, Requirements]:
+    """A record for each save among the discrete steps, the state after those, and what held."""
     steps = jnp.minimum(steps, DISCRETE_STEPS).astype(int)
-    last = jnp.where(go, steps[-1], -1)
     # Each step writes to the first save that wants it, or else to a spare row.
     slots = jnp.full(DISCRETE_STEPS + 1, len(steps)).at[steps].min(jnp.arange(len(steps)))
 
+    def advance(carry: tuple[State, Requirements], step: Array) -> tuple[Any, Array]:
+        y, met = carry
+        summary = system.summarise(y)
+        stepped, now = system.sgd_step(step.astype(float), y, summary)
+        is_sound = ~system.has_blown_up(summary)
+        met = {name: met[name] & (now[name] | ~is_sound | (step > steps[-1])) for name in met}
+        return (jnp.where(is_sound & (step < steps[-1]), stepped, y), met), record(y, summary)
+
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def block(y: State, first: Array) -> tuple[State, Array]:
-        def advance(y: State, step: Array) -> tuple[State, Array]:
-            summary = system.summarise(y)
-            stepped = system.sgd_step(step.astype(float), y, summary)
-            moving = (step < last) & ~system.has_blown_up(summary)
-            return jnp.where(moving, stepped, y), record(y, summary)
+    def block(carry: tuple[State, Requirements], first: Array) -> tuple[Any, Array]:
+        return jax.lax.scan(advance, carry, first + jnp.arange(_BLOCK))
 
-        return jax.lax.scan(advance, y, first + jnp.arange(_BLOCK))
+    def run_block(outer: tuple[Any, Array], first: Array) -> tuple[tuple[Any, Array], None]:
+        def run(carry: Any, saved: Array) -> tuple[Any, Array]:
+            carry, records = block(carry, first)
+            return carry, saved.at[jax.lax.dynamic_slice_in_dim(slots, first, _BLOCK)].set(records)
 
-    def run_block(carry: tuple[State, Array], first: Array) -> tuple[tuple[State, Array], None]:
-        def run(y: State, saved: Array) -> tuple[State, Array]:
-            y, records = block(y, first)
-            return y, saved.at[jax.lax.dynamic_slice_in_dim(slots, first, _BLOCK)].set(records)
-
-        needed = eqxi.unvmap_any(first <= last)
-        return jax.lax.cond(needed, run, lambda y, saved: (y, saved), *carry), None
+        needed = eqxi.unvmap_any(first <= steps[-1])
+        return jax.lax.cond(needed, run, lambda *same: same, *outer), None
 
     saved = jnp.tile(record(y, system.summarise(y)), (len(steps) + 1, 1))
-    (y, saved), _ = jax.lax.scan(run_block, (y, saved), jnp.arange(0, DISCRETE_STEPS, _BLOCK))
-    return y, saved[slots[steps]]
+    firsts = jnp.arange(0, DISCRETE_STEPS, _BLOCK)
+    ((y, met), saved), _ = jax.lax.scan(run_block, ((y, met), saved), firsts)
+    return saved[slots[steps]], y, met
 
 
 def solve_ode(
     system: System, y: State, t0: Scalar, times: Array, record: Record, method: Method
-) -> tuple[Array, State]:
-    """A record at each time, which is infinite if the solver stopped short, and the last state."""
-    stops = system.rule.breaks(times[-1])
+) -> tuple[Array, State, Requirements]:
+    """A record at each time, infinite if the solver stopped short; the last state; what held."""
+    stops = system.rule.breaks(times[-1], system.model.setting)
+    if stops is not None:
+        stops = jnp.where(stops < times[-1], stops, jnp.finfo(times.dtype).max / 2)
     steps_to = None if method.solver is None else times  # Most interpolants are too coarse.
     control: Any = controller()
     if stops is not None or steps_to is not None:
@@ -92,8 +96,13 @@ def solve_ode(
         max_steps=_MAX_STEPS if method.solver is None else _MAX_STEPS_OF_OTHER_SOLVERS,
         throw=False,
     )
+    assert solution.ts is not None
     assert solution.ys is not None
-    return solution.ys[0], solution.ys[1][0]
+    t, y = solution.ts[1][0], solution.ys[1][0]
+    summary = system.summarise(y)
+    excused = system.has_blown_up(summary) | (times[-1] == t0)
+    met = {name: held | excused for name, held in system.requirements(t, summary).items()}
+    return solution.ys[0], y, met
 
 
 def _derivative(t: Any, y: State, system: System) -> State:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import diffrax
+import jax.numpy as jnp
 import numpy as np
 
 from hdline.checks import Domain, as_floats, check_scalar, check_type, enforce
 from hdline.numerics import epsilon, is_double, is_traced
 from hdline.ode.integrate import Method
 from hdline.ode.solve import solve
+from hdline.ode.system import Probe
 from hdline.problems import Problem
 from hdline.problems.compression import compress as compress_modes
 from hdline.problems.model import Source, check_inputs
@@ -68,17 +70,41 @@ def predict(
         "rtol", rtol, Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
     )
     chosen = choose_modes(problem, batch_size, statistics, compress and not modes)
+    profiles = evaluate(statistics, chosen.eigenvalues)
+    if "distance" in problem.infinite:
+        _check_summable(profiles, chosen)
     curve, requirements = solve(
         Source(problem, chosen, batch_size, is_limit=problem.is_limit),
         rule,
         as_floats(times),
         Method(as_floats(rtol), solver, adjoint),
-        evaluate(statistics, chosen.eigenvalues),
+        profiles,
         bool(modes),
         valid if is_traced(valid) else np.asarray(valid),
     )
     enforce(requirements)
     return curve
+
+
+def observe(
+    problem: Problem, rule: AbstractRule, times: Any, batch_size: Any, probe: Probe
+) -> dict[str, Any]:
+    """Any observables along the predicted curve."""
+    valid = jnp.asarray(check_inputs(problem, rule, times, batch_size))
+    source = Source(
+        problem, choose_modes(problem, batch_size), batch_size, is_limit=problem.is_limit
+    )
+    method = Method(as_floats(default_rtol()))
+    curve, requirements = solve(source, rule, as_floats(times), method, {}, False, valid, probe)
+    enforce(requirements)
+    return curve.statistics
+
+
+def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
+    for name, values in profiles.items():
+        vanishes = abs(values[modes.eigenvalues.argmin()]) <= 1e-8 * abs(values).max()
+        message = f"Statistic {name!r} must vanish at λ = 0, since this teacher's norm is infinite."
+        enforce({message: vanishes})
 
 
 def default_rtol() -> float:

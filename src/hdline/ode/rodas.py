@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, dot, ratio
+from hdline.numerics import Scalar, dot, epsilon, ratio
 
 
 def _table(text: str) -> np.ndarray:
@@ -108,13 +108,14 @@ class Rodas(diffrax.AbstractAdaptiveSolver):
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: None, made_jump: Any
     ) -> tuple[Array, Array, dict[str, Any], None, diffrax.RESULTS]:
         h = t1 - t0
-        jacobian, in_time = args.linearise(t0, y0)
+        # A schedule such as √t has no finite slope at zero itself.
+        jacobian, in_time = args.linearise(jnp.where(t0 == 0, epsilon() ** 0.5 * h, t0), y0)
         solve = jacobian.resolvent(_GAMMA * h)
 
         def stage(stages: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
             i, argument, coupling, node, time_slope = row
-            # Exact at both ends, so that no stage strays across a schedule's jump.
-            t = (1 - node) * t0 + node * t1
+            # No stage may see the far side of a jump at the step's end.
+            t = (1 - node) * t0 + node * (1 - epsilon()) * t1
             slope = terms.vf(t, y0 + dot(argument, stages), args) + h * time_slope * in_time
             increment = solve(_GAMMA * (h * slope + dot(coupling, stages)))
             return jax.lax.dynamic_update_index_in_dim(stages, increment, i, 0), None

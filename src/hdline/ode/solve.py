@@ -12,7 +12,7 @@ from hdline.checks import Requirements, all_met
 from hdline.numerics import Scalar
 from hdline.observables import Kind, Observables, iterate_moments, statistics_of
 from hdline.ode.integrate import DISCRETE_STEPS, Method, solve_ode, take_steps
-from hdline.ode.system import State, Summary, System
+from hdline.ode.system import Probe, State, Summary, System
 from hdline.problems.model import Model, Source
 from hdline.results import Curve, Readings, Status, first_status, steps_at
 from hdline.rules import AbstractRule
@@ -27,6 +27,7 @@ def solve(
     profiles: dict[str, Array],
     with_modes: bool,
     valid: Any,
+    probe: Probe | None = None,
 ) -> tuple[Curve, Requirements]:
     """The curve, and the requirements of the loss and the rule, which may have failed.
 
@@ -34,7 +35,7 @@ def solve(
     """
     model = Model(source)
     setting, teacher = model.setting, model.modes.teacher
-    system = System(model, rule, with_means=with_modes or bool(profiles))
+    system = System(model, rule, with_modes or bool(profiles), probe)
     y = system.initial_state()
 
     def snapshot(y: State, summary: Summary) -> tuple[Summary, dict, dict, Array | None]:
@@ -65,23 +66,24 @@ def solve(
             name: jax.lax.complex(*pair) if jnp.iscomplexobj(profiles[name]) else pair[0]
             for name, pair in parts.items()
         }
+        statistics |= {} if probe is None else probe(obs)
         return Readings.of(obs, system.decide(summary, obs, lead).step_size, statistics, modes)
 
-    at_start = {**model.requirements, **system.requirements(jnp.zeros(()), system.summarise(y))}
-    go = valid & all_met(at_start)
+    met = system.requirements(jnp.zeros(()), system.summarise(y))
+    go = valid & all_met(model.requirements) & all_met(met)
     reached = jnp.where(go, times, 0)
     steps = None if setting.d is None else steps_at(times, setting.d, setting.batch_size)
     if setting.is_limit:
-        records, y = solve_ode(system, y, jnp.zeros(()), reached, record, method)
+        records, y, met_later = solve_ode(system, y, jnp.zeros(()), reached, record, method)
         read_at = (reached, None, jnp.zeros_like(times))
     else:
         assert steps is not None
         taken = jnp.where(go, steps, 0)
-        y, early = take_steps(system, y, taken, record, go)
+        early, y, met = take_steps(system, y, taken, record, met)
         handover = setting.time_of(jnp.asarray(DISCRETE_STEPS, float))
         is_early = taken < DISCRETE_STEPS
         later = jnp.where(is_early | (reached < handover), handover, reached)
-        records, y = solve_ode(system, y, handover, later, record, method)
+        records, y, met_later = solve_ode(system, y, handover, later, record, method)
         records = jnp.where(is_early[:, None], early, records)
         read_at = (
             jnp.where(is_early, setting.time_of(taken), later),
@@ -95,11 +97,12 @@ def solve(
     # Reading a lost record, even to discard it, would put NaN in the gradient.
     readings = jax.vmap(read)(jnp.where(lost[:, None], initial, records), *read_at)
     blew_up = system.has_blown_up(system.summarise(y))
-    valid = go & jnp.all(readings.step_size >= 0)
+    met = {name: met[name] & met_later[name] for name in met}
+    valid = go & all_met(met)
     status = first_status(
         (~valid, Status.invalid),
         (blew_up | model.must_diverge(rule), Status.diverged),
         (lost[-1], Status.solver_failed),
     )
     readings = readings.masked(lost & blew_up, ~valid | (lost & ~blew_up))
-    return Curve.of(setting, times, steps, readings, status), at_start
+    return Curve.of(setting, times, steps, readings, status), {**model.requirements, **met}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
+from hdline.checks import Requirements
 from hdline.numerics import Scalar, dot, ratio
 from hdline.observables import Kind, Observables, Sums
 from hdline.ode.jacobian import Jacobian
@@ -21,6 +22,8 @@ State = Float[Array, " state"]
 Summary = Float[Array, " rank"]
 """The sums over modes that anything reads, then the accumulators and the running maximum."""
 Key = tuple[str, int]
+Probe = Callable[[Observables], dict[str, Scalar]]
+"""Further observables to report, beside the statistics."""
 
 _ROWS = ("mean", "shift", "square", "moved")
 """Ē, M = Ē − E₀, D = E E² and T = E (E − E₀)². Each row's rate reads only those before it."""
@@ -30,8 +33,8 @@ _RISK, _LIVE = ("ee", 1), ("live", 0)
 """Σ λD, and Σ D outside K's null space."""
 
 
-def sums_read(model: Model, rule: AbstractRule) -> set[Key]:
-    """The sums that the rule and the loss ask for, found by a dry run."""
+def _sums_read(model: Model, rule: AbstractRule, probe: Probe | None) -> set[Key]:
+    """The sums that the rule, the loss and the probe ask for, found by a dry run."""
     keys: set[Key] = set()
 
     def record(kind: Kind, power: int) -> Scalar:
@@ -42,8 +45,21 @@ def sums_read(model: Model, rule: AbstractRule) -> set[Key]:
         obs = Observables(model.setting, record, jnp.ones(()))
         decide(rule, rule.init(), None, obs, obs.grad_power, None)
         rule.requirements(obs)
+        if probe is not None:
+            probe(obs)
 
     eqx.filter_eval_shape(run, model, rule)
+    needs = {
+        "distance": any(power == 0 and kind != "count" for kind, power in keys),
+        "second moment": ("count", 2) in keys,
+    }
+    for name in model.setting.infinite:
+        if needs[name]:
+            reader = type(rule).__name__ if probe is None else "This calculation"
+            raise ValueError(
+                f"{reader} has no meaning on this continuous spectrum, whose {name} is infinite. "
+                "Give the problem a finite d."
+            )
     return keys
 
 
@@ -64,19 +80,16 @@ class System(eqx.Module):
     rows: tuple[str, ...] = eqx.field(static=True)
     has_peak: bool = eqx.field(static=True)
 
-    def __init__(self, model: Model, rule: AbstractRule, with_means: bool) -> None:
+    def __init__(
+        self, model: Model, rule: AbstractRule, with_means: bool, probe: Probe | None = None
+    ) -> None:
         self.model, self.rule = model, rule
         lam, _, error, teacher = model.modes
-        read = sums_read(model, rule) - {_RISK}
+        read = _sums_read(model, rule, probe) - {_RISK}
         self.keys = (_RISK, _LIVE, *sorted(key for key in read if key[0] not in _FIXED))
         self.fixed = {(kind, p): model.fixed_sum(kind, p) for kind in _FIXED for p in range(4)}
         rows = {_ROW_OF[kind] for kind, _ in self.keys} | ({"mean"} if with_means else set())
         if "moved" in rows:
-            if model.setting.infinite_distance:
-                raise ValueError(
-                    f"{type(rule).__name__} reads a distance, but this spectrum has "
-                    "‖X₀ − X*‖ = ∞. Give the problem a finite d."
-                )
             rows.add("shift")
         self.rows = tuple(row for row in _ROWS if row in rows)
 
@@ -132,10 +145,10 @@ class System(eqx.Module):
         assert watched is not None
         return watched
 
-    def requirements(self, t: Scalar, summary: Summary) -> dict[str, Array]:
+    def requirements(self, t: Scalar, summary: Summary) -> Requirements:
         obs = self.observe(t, summary)
         step_size = self.decide(summary, obs, 0.5).step_size
-        return dict(requirements_of(self.rule, obs, step_size))
+        return requirements_of(self.rule, obs, step_size)
 
     def has_blown_up(self, summary: Summary) -> Bool[Array, ""]:
         return summary[0] > blow_up_factor(self.rule)
@@ -143,13 +156,14 @@ class System(eqx.Module):
     def derivative(self, t: Scalar, y: State) -> State:
         return self._derivative(t, y, self.summarise(y))
 
-    def sgd_step(self, step: Scalar, y: State, summary: Summary) -> State:
+    def sgd_step(self, step: Scalar, y: State, summary: Summary) -> tuple[State, Requirements]:
         """The conditional mean of one step of SGD, which is an Euler step."""
         setting = self.model.setting
         obs = self.observe(setting.time_of(step), summary, step)
         decision = self.decide(summary, obs, 1.0)
         y = y + setting.step_length * self._rates(y, summary, obs, decision)
-        return y.at[-1].set(decision.peak) if self.has_peak else y
+        y = y.at[-1].set(decision.peak) if self.has_peak else y
+        return y, requirements_of(self.rule, obs, decision.step_size)
 
     def linearise(self, t: Scalar, y: State) -> tuple[Jacobian, State]:
         """The derivative's Jacobian in the state, and its partial derivative in time."""
@@ -169,9 +183,7 @@ class System(eqx.Module):
             [response[i * n : (i + 1) * n] for response in responses[: i + 1]]
             for i in range(len(self.rows))
         ]
-        # A schedule such as √t has no finite slope at zero; the error control covers for it.
-        in_time = jnp.where(jnp.isfinite(columns[0]), columns[0], 0)
-        return Jacobian(blocks, columns[1:], self.projection), in_time
+        return Jacobian(blocks, columns[1:], self.projection), columns[0]
 
     def _accumulators(self, summary: Summary) -> Any:
         flat, unravel = ravel_pytree(self.rule.init())

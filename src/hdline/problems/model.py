@@ -18,10 +18,11 @@ from hdline.checks import (
     check_type,
 )
 from hdline.losses import AbstractLoss, LeastSquares
-from hdline.numerics import Scalar, ratio
-from hdline.observables import Gaussian, Kind, Setting
+from hdline.numerics import Scalar, epsilon
+from hdline.observables import Gaussian, Infinite, Kind, Setting
 from hdline.problems.modes import Modes, has_concrete_arrays
 from hdline.problems.problem import Problem
+from hdline.problems.stability import noise_gain, self_coupling
 from hdline.rules import AbstractRule, Constant
 
 
@@ -45,7 +46,7 @@ class Source(eqx.Module):
     d: Scalar | None
     batch_size: Scalar
     is_limit: bool = eqx.field(static=True)
-    infinite_distance: bool = eqx.field(static=True)
+    infinite: tuple[Infinite, ...] = eqx.field(static=True)
 
     def __init__(self, problem: Problem, modes: Modes, batch_size: Any, *, is_limit: bool) -> None:
         self.loss = problem.loss
@@ -54,7 +55,7 @@ class Source(eqx.Module):
         self.d = None if problem.d is None else as_floats(problem.d)
         self.batch_size = as_floats(batch_size)
         self.is_limit = is_limit
-        self.infinite_distance = problem.infinite_distance
+        self.infinite = problem.infinite
 
 
 class Model(eqx.Module):
@@ -91,7 +92,7 @@ class Model(eqx.Module):
             eigenvalue_unit=eigenvalue_unit,
             square_unit=risk_unit / eigenvalue_unit,
             is_limit=source.is_limit,
-            infinite_distance=source.infinite_distance,
+            infinite=source.infinite,
         )
         length = jnp.sqrt(self.setting.square_unit)
         self.modes = Modes(lam / eigenvalue_unit, weights, error / length, teacher / length)
@@ -101,18 +102,14 @@ class Model(eqx.Module):
         values = self.modes.weights if kind == "count" else self.modes.teacher**2
         return jnp.sum(self.modes.eigenvalues**power * values)
 
-    def is_stable(self, step_size: Scalar) -> Bool[Array, ""]:
-        """Whether least squares at this constant γ is stable in mean square."""
-        setting = self.setting
-        rates = step_size * setting.eigenvalue_unit * self.modes.eigenvalues
-        room = jnp.full_like(rates, 2)
-        if not setting.is_limit:
-            room -= rates * (setting.batch_size + 1) / setting.dimension
-        return jnp.all(room > 0) & (jnp.sum(ratio(self.modes.weights * rates, room)) <= 1)
+    @property
+    def coupling(self) -> Any:
+        return self_coupling(self.setting.d, self.setting.batch_size, self.setting.is_limit)
 
     def must_diverge(self, rule: AbstractRule) -> Bool[Array, ""]:
         """Whether the rule is known to diverge, however slowly."""
         if not (isinstance(rule, Constant) and isinstance(self.setting.loss, LeastSquares)):
             return jnp.asarray(False)
         excited = jnp.any(self.modes.eigenvalues * self.modes.error != 0)
-        return ~self.is_stable(rule.step_size) & (excited | (self.setting.noise_std > 0))
+        gain = noise_gain(self.modes, self.coupling, rule.step_size * self.setting.eigenvalue_unit)
+        return (gain > 1 + 100 * epsilon()) & (excited | (self.setting.noise_std > 0))

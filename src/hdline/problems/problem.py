@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from hdline.checks import FINITE, NON_NEGATIVE, POSITIVE, as_floats, check, check_type
 from hdline.losses import AbstractLoss
 from hdline.numerics import Scalar, dot, is_traced
+from hdline.observables import Infinite
 
 Vector = Any
 """Anything that NumPy or JAX reads as an array of real numbers."""
@@ -30,7 +31,8 @@ class Problem(eqx.Module):
         noise_std: ω, the standard deviation of the noise.
         weights: For a continuous spectrum only. The eigenvalues are then quadrature nodes, each
             standing for this share of the dimensions and carrying that share of X* and X₀.
-        infinite_distance: Whether the continuous spectrum has ‖X₀ − X*‖ = ∞.
+        infinite: Which of "distance" (‖X₀ − X*‖) and "second moment" (Tr K²/d) are infinite
+            for the continuous spectrum, though finite for its quadrature.
     """
 
     loss: AbstractLoss
@@ -40,7 +42,7 @@ class Problem(eqx.Module):
     noise_std: Scalar
     weights: Float[Array, " d"] | None
     is_limit: bool = eqx.field(static=True)
-    infinite_distance: bool = eqx.field(static=True)
+    infinite: tuple[Infinite, ...] = eqx.field(static=True)
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class Problem(eqx.Module):
         noise_std: ArrayLike = 0.0,
         *,
         weights: Vector | None = None,
-        infinite_distance: bool = False,
+        infinite: tuple[Infinite, ...] = (),
     ) -> None:
         self.loss = loss
         self.eigenvalues = as_floats(eigenvalues, "eigenvalues")
@@ -60,7 +62,7 @@ class Problem(eqx.Module):
         self.noise_std = as_floats(noise_std, "noise_std")
         self.weights = None if weights is None else as_floats(weights, "weights")
         self.is_limit = weights is not None
-        self.infinite_distance = infinite_distance
+        self.infinite = infinite
 
     def __check_init__(self) -> None:
         check_type("loss", self.loss, AbstractLoss, "hd.LeastSquares()")

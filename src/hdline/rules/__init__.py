@@ -1,7 +1,19 @@
 """Step-size rules, each written once for both engines."""
 
 from hdline.rules.base import AbstractRule
-from hdline.rules.normalised import AdaGradNorm
-from hdline.rules.schedule import AbstractSchedule, Constant
+from hdline.rules.greedy import LineSearch, Polyak
+from hdline.rules.normalised import AdaGradNorm, DAdaptation, DoG, RMSpropNorm
+from hdline.rules.schedule import AbstractSchedule, Constant, Schedule
 
-__all__ = ["AbstractRule", "AbstractSchedule", "AdaGradNorm", "Constant"]
+__all__ = [
+    "AbstractRule",
+    "AbstractSchedule",
+    "AdaGradNorm",
+    "Constant",
+    "DAdaptation",
+    "DoG",
+    "LineSearch",
+    "Polyak",
+    "RMSpropNorm",
+    "Schedule",
+]

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hdline.checks import Requirements, check_parameters
-from hdline.numerics import Scalar, is_double
-from hdline.observables import Observables
+from hdline.numerics import Scalar, epsilon, is_double
+from hdline.observables import Observables, Setting
 
 
 class AbstractRule(eqx.Module):
@@ -47,7 +47,7 @@ class AbstractRule(eqx.Module):
         """Conditions without which the rule has no meaning."""
         return {}
 
-    def breaks(self, horizon: Scalar) -> Float[Array, " breaks"] | None:
+    def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
         """Times at which γ or its slope jumps. The ODE solver steps to each exactly."""
         return None
 
@@ -88,7 +88,9 @@ def decide(
 def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> Requirements:
     """The rule's own requirements, and the one that all rules share."""
     message = f"{type(rule).__name__} gave a step size that is negative or not a number."
-    return {**rule.requirements(obs), message: step_size >= 0}
+    # A schedule that ends at zero may round to just below it.
+    is_positive = step_size * obs.setting.eigenvalue_unit >= -1e3 * epsilon()
+    return {**rule.requirements(obs), message: is_positive}
 
 
 def blow_up_factor(rule: AbstractRule) -> float:

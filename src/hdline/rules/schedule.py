@@ -1,12 +1,18 @@
 """Step sizes that depend on time alone."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, final
 
-from hdline.checks import NON_NEGATIVE, parameter
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float
+
+from hdline.checks import NON_NEGATIVE, as_floats, parameter
 from hdline.numerics import Scalar
-from hdline.observables import Observables
+from hdline.observables import Observables, Setting
 from hdline.rules.base import AbstractRule
+from hdline.rules.breaks import find_breaks
 
 
 class AbstractSchedule(AbstractRule):
@@ -32,3 +38,34 @@ class Constant(AbstractSchedule):
 
     def __call__(self, t: Scalar) -> Scalar:
         return self.step_size + 0 * t
+
+
+def as_function(fn: Any) -> Callable[[Scalar], Any]:
+    """A function as a pytree, so that a rule that holds it can be an argument of `jax.jit`."""
+    if not callable(fn):
+        raise TypeError(f"A schedule must be a function, but it is {fn!r:.60}.")
+    return jax.tree_util.Partial(fn) if jax.tree.leaves(fn) == [fn] else fn
+
+
+@final
+class Schedule(AbstractSchedule):
+    """γ = fn(t), for any JAX function.
+
+    Its jumps and pulses are found by scanning it. Give the times of `jumps` to skip the scan, or
+    to differentiate with respect to them.
+    """
+
+    fn: Callable[[Scalar], Any] = eqx.field(converter=as_function)
+    jumps: Float[Array, " jumps"] | None = eqx.field(
+        default=None, converter=lambda jumps: None if jumps is None else as_floats(jumps, "jumps")
+    )
+
+    def __call__(self, t: Scalar) -> Scalar:
+        return self.fn(t)
+
+    def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
+        if self.jumps is not None:
+            return self.jumps.ravel() if self.jumps.size else None
+        if isinstance(self.fn, AbstractSchedule):
+            return self.fn.breaks(horizon, setting)
+        return find_breaks(self.fn, horizon)

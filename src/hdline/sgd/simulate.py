@@ -68,7 +68,7 @@ def simulate(
     limit = float(_MAX_BLOCKS * trainer.block_length)
     enforce({f"The last time must be at most {limit:.1e} steps away.": steps[-1] < limit})
     saves = Saves(*(part.astype(np.int32) for part in divmod(steps, trainer.block_length)))
-    if is_traced(trainer, key, saves):
+    if is_traced(trainer, requirements, key, saves):
         valid = valid & all_met(requirements) & (steps[-1] < limit)
         readings, status = drive_in_trace(trainer, key, runs, saves, jnp.asarray(valid))
     else:

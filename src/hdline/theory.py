@@ -1,0 +1,210 @@
+"""Closed forms and laws.
+
+They are for least squares, and for the limit without noise unless they say otherwise. κ is the
+mean eigenvalue and D(0) = ‖X₀ − X*‖².
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from hdline.checks import COUNT, NON_NEGATIVE, POSITIVE, as_floats, check, check_type, enforce
+from hdline.losses import LeastSquares
+from hdline.numerics import Scalar, ratio
+from hdline.observables import Observables
+from hdline.ode.predict import observe
+from hdline.problems import Problem, stability
+from hdline.problems.modes import Modes, all_modes
+from hdline.rules import AbstractRule, AdaGradNorm
+
+__all__ = [
+    "adagrad_bounds",
+    "adagrad_limit",
+    "adagrad_lower_bound",
+    "adagrad_with_noise",
+    "descent_thresholds",
+    "line_search_limit",
+    "line_search_lower_bound",
+    "power_law_exponents",
+    "stability_threshold",
+    "stationary_risk",
+    "volterra_forcing",
+    "volterra_kernel",
+]
+
+
+class DescentThresholds(NamedTuple):
+    """The largest step sizes that still lower ‖X − X*‖², and that still lower the risk."""
+
+    distance: Float[Array, " times"]
+    risk: Float[Array, " times"]
+
+
+class Exponents(NamedTuple):
+    """The powers of t that γ and the risk follow."""
+
+    step_size: float
+    risk: float
+
+
+def stability_threshold(problem: Problem, batch_size: ArrayLike = 1) -> Scalar:
+    """The constant γ above which SGD diverges in mean square, at any d. It is 2/κ in the limit."""
+    modes = _least_squares(problem)
+    return eqx.filter_jit(stability.threshold)(modes, _coupling(problem, batch_size))
+
+
+def stationary_risk(problem: Problem, step_size: ArrayLike, batch_size: ArrayLike = 1) -> Array:
+    """The risk at which a constant γ settles, with noise and at any d; inf if γ is unstable."""
+    check("step_size", step_size, POSITIVE)
+    modes, coupling = _least_squares(problem), _coupling(problem, batch_size)
+    gain = jnp.vectorize(lambda gamma: stability.noise_gain(modes, coupling, gamma))(step_size)
+    return jnp.where(gain < 1, ratio(problem.noise_std**2 / 2, 1 - gain), jnp.inf)
+
+
+def descent_thresholds(
+    problem: Problem, rule: AbstractRule, times: Any, *, batch_size: ArrayLike = 1
+) -> DescentThresholds:
+    """The two thresholds along the rule's curve, for any loss and any d.
+
+    The risk's is NaN where the loss's mean curvature is not positive.
+    """
+    return DescentThresholds(**observe(problem, rule, times, batch_size, _thresholds))
+
+
+def _thresholds(obs: Observables) -> dict[str, Scalar]:
+    risk = jnp.where(obs.drift[0] > 0, 2 * obs.line_search_step, jnp.nan)
+    return {"distance": 2 * obs.polyak_step, "risk": risk}
+
+
+def adagrad_limit(problem: Problem, rule: AdaGradNorm) -> Scalar:
+    """AdaGrad-Norm's exact final step size, for any spectrum. This is not in the paper.
+
+    With u = 1/γ, D(0) − D(t) = (η²/κ)·[4(u − u₀) − 2κ·ln(u/u₀)] at all times.
+    """
+    mean, distance_sq = _adagrad_scales(problem, rule, _least_squares(problem))
+    start = 2 * rule.b / (mean * rule.eta)
+    level = start - jnp.log(start) + distance_sq / (2 * rule.eta**2)
+    # The root above 1 of v − ln v = level. Lambert's W would underflow at exp(−level).
+    v = jax.lax.fori_loop(0, 60, lambda _, v: v * ratio(level + jnp.log(v) - 1, v - 1), 2 * level)
+    final = jnp.where(distance_sq > 0, ratio(2, mean * v), rule.eta / rule.b)
+    return jnp.where(distance_sq < jnp.inf, final, 0)
+
+
+def adagrad_bounds(problem: Problem, rule: AdaGradNorm) -> tuple[Scalar, Scalar]:
+    """Bounds on that limit: `adagrad_lower_bound`, and η²/(bη + κD(0)/4) (Prop. 4.2)."""
+    mean, distance_sq = _adagrad_scales(problem, rule, _least_squares(problem))
+    upper = rule.eta**2 / (rule.b * rule.eta + mean * distance_sq / 4)
+    return adagrad_lower_bound(problem, rule), upper
+
+
+def adagrad_lower_bound(
+    problem: Problem, rule: AdaGradNorm, smoothness: float = 1.0, secant: float = 1.0
+) -> Scalar:
+    """A bound on γ at all times (Prop. D.1). It is zero unless η/b < 2μ/(L²κ).
+
+    It holds for any loss that is L-smooth and meets the restricted secant inequality with
+    constant μ. The defaults are those of least squares.
+    """
+    check("smoothness", smoothness, POSITIVE)
+    check("secant", secant, POSITIVE)
+    mean, distance_sq = _adagrad_scales(problem, rule, _modes(problem))
+    room = 1 - rule.eta / rule.b * smoothness**2 * mean / (2 * secant)
+    spent = mean * smoothness**2 * distance_sq / (4 * rule.eta**2 * secant)
+    return jnp.where(room > 0, 1 / (rule.b / rule.eta + ratio(spent, room)), 0)
+
+
+def adagrad_with_noise(problem: Problem, rule: AdaGradNorm, times: Any) -> Array:
+    """η/√(b² + κω²t), to which AdaGrad-Norm's γ is asymptotic when there is noise."""
+    mean = _moment(_least_squares(problem), 1)
+    return rule.eta / jnp.sqrt(rule.b**2 + mean * problem.noise_std**2 * as_floats(times))
+
+
+def line_search_lower_bound(problem: Problem) -> Scalar:
+    """λ_min/(Tr K²/d), below which line search never goes (Prop. 3.1)."""
+    modes = _least_squares(problem)
+    if "second moment" in problem.infinite:
+        return jnp.zeros(())
+    lowest = jnp.min(jnp.where(modes.eigenvalues > 0, modes.eigenvalues, jnp.inf))
+    return lowest / _moment(modes, 2)
+
+
+def line_search_limit(high: ArrayLike, low: ArrayLike) -> Array:
+    """Line search's final γ when half the eigenvalues are `high` and half `low` (Prop. F.1)."""
+    check("high", high, POSITIVE)
+    check("low", low, POSITIVE)
+    a, b = as_floats(high), as_floats(low)
+    middle = (a + b) * (a**2 + a * b + b**2)
+    # The paper's form subtracts this root from `middle`, which cancels when b is small.
+    return 8 * a * b / (middle + jnp.sqrt(middle**2 - 8 * a * b * (a**2 + b**2) ** 2))
+
+
+def power_law_exponents(
+    density_exponent: float, error_exponent: float, *, adaptive: bool = True
+) -> Exponents:
+    """Table 1: the late slopes of AdaGrad-Norm, or else of a constant γ, on `problems.power_law`.
+
+    At β + δ = 1, AdaGrad-Norm has γ ~ 1/log t and a risk of log t / t.
+    """
+    total = density_exponent + error_exponent
+    if not (density_exponent < 1 and total < 2):
+        raise ValueError(
+            "density_exponent must be below 1 and its sum with error_exponent below 2, "
+            f"but they are {density_exponent} and {total}."
+        )
+    if adaptive and total > 1:
+        return Exponents(1 / total - 1, 1 - 2 / total)
+    return Exponents(0.0, total - 2)
+
+
+def volterra_forcing(problem: Problem, x: Any) -> Array:
+    """F(x) = ½ Σ λ_i D_i(0) exp(−2λ_i x), where x stands for Γ = ∫γ dt.
+
+    With any noise, R(t) = ω²/2 + F(Γ_t) + ∫₀ᵗ γ_s² k(Γ_t − Γ_s) R(s) ds.
+    """
+    modes = _least_squares(problem)
+    return _laplace(modes, modes.eigenvalues * modes.error**2 / 2, x)
+
+
+def volterra_kernel(problem: Problem, x: Any) -> Array:
+    """k(x) = (1/d) Σ λ_i² exp(−2λ_i x). See `volterra_forcing`."""
+    modes = _least_squares(problem)
+    return _laplace(modes, modes.weights * modes.eigenvalues**2, x)
+
+
+def _laplace(modes: Modes, masses: Array, x: Any) -> Array:
+    check("x", x, NON_NEGATIVE)
+    x = as_floats(x)
+    values = jax.lax.map(lambda x: jnp.sum(masses * jnp.exp(-2 * modes.eigenvalues * x)), x.ravel())
+    return values.reshape(x.shape)
+
+
+def _modes(problem: Problem) -> Modes:
+    check_type("problem", problem, Problem, "hd.problems.isotropic(d=100)")
+    return all_modes(problem).on_device()
+
+
+def _least_squares(problem: Problem) -> Modes:
+    modes = _modes(problem)
+    if not isinstance(problem.loss, LeastSquares):
+        raise ValueError(f"This law is for LeastSquares, not {type(problem.loss).__name__}.")
+    return modes
+
+
+def _moment(modes: Modes, power: int) -> Scalar:
+    return jnp.sum(modes.weights * modes.eigenvalues**power)
+
+
+def _coupling(problem: Problem, batch_size: ArrayLike) -> Scalar:
+    check("batch_size", batch_size, COUNT)
+    return as_floats(stability.self_coupling(problem.d, batch_size, problem.is_limit))
+
+
+def _adagrad_scales(problem: Problem, rule: AdaGradNorm, modes: Modes) -> tuple[Scalar, Scalar]:
+    """κ, and the part of D(0) outside K's null space."""
+    check_type("rule", rule, AdaGradNorm, "hd.AdaGradNorm(b=1.0, eta=1.0)")
+    enforce({"This law is for problems without noise.": problem.noise_std == 0})
+    live = jnp.sum(jnp.where(modes.eigenvalues > 0, modes.error**2, 0))
+    return _moment(modes, 1), jnp.asarray(jnp.inf) if "distance" in problem.infinite else live
