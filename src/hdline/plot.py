@@ -82,8 +82,7 @@ def panel(
     if runs is not None:
         t, values = _visible(runs, quantity, log_time, "runs", ("runs", "times"))
         (dots,) = ax.plot(t, values.mean(axis=0), ".", color=color, ms=3, markevery=0.025, zorder=4)
-        # Order statistics, since interpolating towards a diverged run's infinity gives NaN.
-        low, high = np.quantile(values, band, axis=0, method="inverted_cdf")
+        low, high = quantiles(values, band)
         shade = ax.fill_between(t, low, high, color=dots.get_color(), alpha=0.25, lw=0)
         if name is None:
             dots.set_label(f"SGD, mean of {len(values)} runs" if len(values) > 1 else "SGD")
@@ -92,6 +91,11 @@ def panel(
             shade.set_label(name)
     label_axes(ax, _TIME_LABEL, _AXIS_LABELS[quantity], log_x=log_time)
     return ax
+
+
+def quantiles(runs: Any, band: tuple[float, float] = (0.1, 0.9)) -> np.ndarray:
+    """Order statistics, since interpolating towards a diverged run's infinity would give NaN."""
+    return np.quantile(np.asarray(runs), band, axis=0, method="inverted_cdf")
 
 
 def panels(count: int, rows: int = 1) -> list[Axes]:
@@ -112,7 +116,7 @@ def label_axes(ax: Axes, x: str, y: str, *, log_x: bool = True, log_y: bool = Tr
     if log_y and ax.dataLim.y1 > 0:
         ax.set_yscale("log", nonpositive="mask")
         ax.yaxis.set_major_formatter(_PlainIfNarrow())
-        ax.yaxis.set_minor_formatter(_PlainIfNarrow(minor_thresholds=(1, 0.4)))
+        ax.yaxis.set_minor_formatter(_PlainIfNarrow(minor_thresholds=(1, 0.5)))
 
 
 class _PlainIfNarrow(LogFormatterSciNotation):

@@ -8,6 +8,7 @@ import numpy as np
 
 from hdline.cli.config import Config
 from hdline.ode.predict import predict
+from hdline.plot import quantiles
 from hdline.results import Curve, Status
 from hdline.rules import AbstractRule
 from hdline.sgd.simulate import simulate
@@ -42,7 +43,7 @@ class Comparison(NamedTuple):
         table = {n: values for n in names if (values := getattr(self.prediction, n)) is not None}
         for name in _COLUMNS if self.runs is not None else ():
             values = np.asarray(getattr(self.runs, name))
-            low, high = np.quantile(values, [0.1, 0.9], axis=0, method="inverted_cdf")
+            low, high = quantiles(values)
             parts = zip(
                 ("mean", "se", "q10", "q90"), (*_mean_and_error(values), low, high), strict=True
             )

@@ -32,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add("run", "predict a training curve, simulate SGD, and draw both")
     run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    figures = add("figures", "reproduce the paper's Figures 1 to 5 and Table 1")
+    figures.add_argument("names", nargs="*", metavar="NAMES", help="1 to 5 or table1; all if none")
     return parser
 
 

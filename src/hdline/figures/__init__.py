@@ -1,0 +1,15 @@
+"""The figures and the table of *The High Line*, at the paper's sizes."""
+
+from hdline.figures.adagrad import figure1, figure3, figure4, table1
+from hdline.figures.line_search import figure2, figure5
+from hdline.figures.sheet import Sheet
+
+FIGURES = {
+    "figure1": figure1,
+    "figure2": figure2,
+    "figure3": figure3,
+    "figure4": figure4,
+    "figure5": figure5,
+}
+
+__all__ = ["FIGURES", "Sheet", "table1"]
