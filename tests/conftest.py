@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import matplotlib
 import pytest
@@ -15,22 +17,30 @@ def single_precision():
         yield
 
 
+_compile_seconds = []
+
+
+def _listen(event, duration, **_):
+    if event.endswith("backend_compile_duration"):
+        _compile_seconds.append(duration)
+
+
+jax.monitoring.register_event_duration_secs_listener(_listen)
+
+
 @pytest.fixture
 def compilations():
     """A list that gains an entry whenever JAX compiles a program."""
-    events = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    _compile_seconds.clear()
+    jax.clear_caches()
+    return _compile_seconds
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _release_programs():
     """Compiled programs hold memory maps, of which a process may have only so many."""
     yield
-    jax.clear_caches()
+    if sum(_compile_seconds) > 60:
+        _compile_seconds.clear()
+        jax.clear_caches()
+        gc.collect()

@@ -154,6 +154,7 @@ class Reference:
         """The iterate and step size at each of `steps`, with the runs along the first axis."""
         rng, d, batch = np.random.default_rng(seed), self.d, self.batch_size
         x, accumulator = np.tile(self.start, (runs, 1)), np.full(runs, self.b**2)
+        self.batches = []
         peak, path_sq, saved, greedy = np.zeros(runs), np.zeros(runs), [], None
         for step in range(max(steps) + 1):
             samples = np.sqrt(self.lam) * rng.standard_normal((runs, batch, d))
@@ -164,6 +165,7 @@ class Reference:
             else:
                 slopes = SLOPES[self.loss](outputs, targets, noise)
             gradient = np.einsum("rb,rbi->ri", slopes, samples)
+            self.batches.append((samples, targets + noise))
             norm_sq = np.sum(gradient**2, axis=1) / d**2
             accumulator = accumulator * (1 - self.decay * batch / d) + norm_sq
             peak = np.maximum(peak, self.watched(np.sum((x - self.start) ** 2, axis=1), path_sq))

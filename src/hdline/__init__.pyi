@@ -26,3 +26,6 @@ from .rules import Polyak as Polyak
 from .rules import RMSpropNorm as RMSpropNorm
 from .rules import Schedule as Schedule
 from .sgd.simulate import simulate as simulate
+from .training import to_optax as to_optax
+from .tuning.result import Tuned as Tuned
+from .tuning.tune import tune as tune

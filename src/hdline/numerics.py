@@ -1,6 +1,7 @@
 """Arithmetic whose values and derivatives stay finite at the edges of its domain."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,3 +50,28 @@ def root(x: ArrayLike) -> Array:
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """A matrix product in full precision, which accelerators do not give by default."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def combine(weights: Array, rows: Array) -> Array:
+    """Σ weights[i]·rows[i] for a few rows. Under `vmap` this fuses, where a `dot` transposes."""
+    return functools.reduce(jnp.add, (weights[i] * rows[i] for i in range(len(rows))))
+
+
+class Total(NamedTuple):
+    """A running sum. In single precision it also carries what rounding lost (Kahan)."""
+
+    value: Any
+    lost: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Total":
+        value = jax.tree.map(lambda x: jnp.asarray(x, float), value)
+        return cls(value, None if is_double() else jax.tree.map(jnp.zeros_like, value))
+
+    def add(self, change: Any) -> "Total":
+        if self.lost is None:
+            return Total(jax.tree.map(jnp.add, self.value, change), None)
+        change = jax.tree.map(jnp.add, change, self.lost)
+        value = jax.tree.map(jnp.add, self.value, change)
+        lost = jax.tree.map(lambda c, new, old: c - (new - old), change, value, self.value)
+        return Total(value, lost)

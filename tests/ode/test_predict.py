@@ -22,7 +22,6 @@ def test_jit_with_a_traced_problem():
 
 
 def test_a_new_d_or_value_compiles_nothing(compilations):
-    jax.clear_caches()
     hd.predict(random_problem(100), RULE, TIMES)
     assert compilations
     compilations.clear()

@@ -21,6 +21,8 @@ from hdline.observables import Gaussian
 from hdline.quadrature import gauss_rule, legendre_panels
 
 _SCALES = 6
+_LEAST_VARIANCE = -0.1
+"""Only a solver's trial stage goes below zero, but X = 0 must keep its derivative."""
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
@@ -48,15 +50,14 @@ def _mean_sigmoid_slope(variance: Scalar) -> Scalar:
 
 def _output_variance(law: Gaussian) -> Scalar:
     variance = law.optimum**2 * law.ss + 2 * law.optimum * law.es + law.ee
-    # Only a solver's trial stage goes below zero, but X = 0 must keep its derivative.
-    return jnp.maximum(variance, -0.1)
+    return jnp.maximum(variance, _LEAST_VARIANCE)
 
 
 def _far_gap(dd: Scalar, dy: Scalar, yy: Scalar) -> Scalar:
     """E (σ(y + δ) − σ(y))², by Sheppard's formula for the mean of Φ·Φ."""
     scales, weights = _scales()
     first, second = scales[:, None], scales[None, :]
-    xx = jnp.maximum(yy + 2 * dy + dd, 0)
+    xx = jnp.maximum(yy + 2 * dy + dd, _LEAST_VARIANCE)
 
     def angle(uu: Scalar, vv: Scalar, uv: Scalar, determinant: Scalar | float) -> Array:
         return jnp.arctan2(root(determinant + uu * second + vv * first + first * second), uv)

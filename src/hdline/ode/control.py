@@ -68,8 +68,9 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
         excess = _relative_error(system, before, after, error) / tolerance
         if args.has_peak:
             path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
-            times = t0 + (t1 - t0) * jnp.linspace(0, 1, _PEAK_SAMPLES + 1)[1:]
-            watched = jax.vmap(lambda t: args.watched(t, path.evaluate(t)))(times)
+            times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES
+            inside = jax.vmap(lambda t: args.watched(t, path.evaluate(t)))(times)
+            watched = jnp.append(inside, args.watched(t1, y1))
             peak = jnp.maximum(y0[-1], jnp.max(watched))
             # The step let γ follow the quantity down from any peak inside it.
             fall = ratio(peak - jnp.maximum(y0[-1], watched[-1]), jnp.abs(peak))

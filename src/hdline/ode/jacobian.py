@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, dot
+from hdline.numerics import Scalar, combine, dot
 
 
 class Jacobian(NamedTuple):
@@ -38,7 +38,7 @@ class Jacobian(NamedTuple):
 
         def solve(v: Array) -> Array:
             x = substitute(v)
-            return x + dot(dot(dot(self.right, x), coupling), left)
+            return x + combine(combine(dot(self.right, x), coupling), left)
 
         return solve
 

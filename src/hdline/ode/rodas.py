@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, dot, epsilon, ratio
+from hdline.numerics import Scalar, combine, epsilon, ratio
 
 
 def _table(text: str) -> np.ndarray:
@@ -79,7 +79,7 @@ class _DenseOutput(diffrax.AbstractLocalInterpolation):
             return self.evaluate(t1) - self.evaluate(t0)
         theta = ratio(t0 - self.t0, self.t1 - self.t0)
         weights = theta * jnp.polyval(jnp.asarray(_POWERS[::-1], float), theta)
-        return self.y0 + dot(weights, self.stages)
+        return self.y0 + combine(weights, self.stages)
 
 
 @final
@@ -116,11 +116,11 @@ class Rodas(diffrax.AbstractAdaptiveSolver):
             i, argument, coupling, node, time_slope = row
             # No stage may see the far side of a jump at the step's end.
             t = (1 - node) * t0 + node * (1 - epsilon()) * t1
-            slope = terms.vf(t, y0 + dot(argument, stages), args) + h * time_slope * in_time
-            increment = solve(_GAMMA * (h * slope + dot(coupling, stages)))
+            slope = terms.vf(t, y0 + combine(argument, stages), args) + h * time_slope * in_time
+            increment = solve(_GAMMA * (h * slope + combine(coupling, stages)))
             return jax.lax.dynamic_update_index_in_dim(stages, increment, i, 0), None
 
         rows = (jnp.arange(9, dtype=jnp.uint32), *(jnp.asarray(table, float) for table in _STAGES))
         stages, _ = jax.lax.scan(stage, jnp.zeros((9, y0.size), y0.dtype), rows)
-        y1 = y0 + dot(jnp.asarray(_SOLUTION, float), stages)
+        y1 = y0 + combine(jnp.asarray(_SOLUTION, float), stages)
         return y1, stages[7:], {"y0": y0, "stages": stages}, None, diffrax.RESULTS.successful

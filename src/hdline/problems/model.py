@@ -66,6 +66,7 @@ class Model(eqx.Module):
 
     setting: Setting
     modes: Modes
+    start: Gaussian
     requirements: Requirements
 
     def __init__(self, source: Source) -> None:
@@ -78,7 +79,7 @@ class Model(eqx.Module):
         optimum = source.loss.optimum(law(error, jnp.ones(())))
         self.requirements = source.loss.requirements(law(error, jnp.ones(())))
         error = error + (1 - optimum) * teacher
-        start = law(error, optimum)
+        self.start = start = law(error, optimum)
         eigenvalue_unit, risk_unit = (
             jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
             for scale in (jnp.max(lam), start.ee + source.loss.fisher(start))

@@ -74,7 +74,9 @@ def decide(
     """Run a rule once, reading γ from its accumulators as they will be `look_ahead` later."""
     watched = rule.watch(state, obs)
     if watched is not None:
-        peak = watched if peak is None else jnp.maximum(peak, watched)
+        # While the quantity is rising it ties with its peak, and must get the whole derivative.
+        peak = watched if peak is None else peak
+        peak = jnp.where(watched >= peak - 64 * epsilon() * jnp.abs(peak), watched, peak)
     ahead = state
     if look_ahead is not None:
         growth = rule.rate(state, obs, grad_power, jnp.zeros(()))

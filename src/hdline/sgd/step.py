@@ -1,6 +1,6 @@
 """One step of real SGD."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from hdline.checks import Requirements, all_met
-from hdline.numerics import Scalar, epsilon, is_double, ratio
+from hdline.numerics import Scalar, Total, epsilon, ratio
 from hdline.observables import Kind, Observables, statistics_of
 from hdline.problems.model import Model
 from hdline.results import Readings
@@ -19,26 +19,6 @@ from hdline.sgd.draws import chi_squares, normals
 _LARGEST_LITERAL_BATCH = 2
 _DRAWS_PER_BLOCK = 2**14
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 256
-
-
-class Total(NamedTuple):
-    """A running sum. In single precision it also carries what rounding lost (Kahan)."""
-
-    value: Any
-    lost: Any
-
-    @classmethod
-    def of(cls, value: Any) -> "Total":
-        value = jax.tree.map(lambda x: jnp.asarray(x, float), value)
-        return cls(value, None if is_double() else jax.tree.map(jnp.zeros_like, value))
-
-    def add(self, change: Any) -> "Total":
-        if self.lost is None:
-            return Total(jax.tree.map(jnp.add, self.value, change), None)
-        change = jax.tree.map(jnp.add, change, self.lost)
-        value = jax.tree.map(jnp.add, self.value, change)
-        lost = jax.tree.map(lambda c, new, old: c - (new - old), change, value, self.value)
-        return Total(value, lost)
 
 
 class State(NamedTuple):

@@ -1,0 +1,92 @@
+"""Use a rule in a real training loop, as an Optax transformation."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+from hdline.checks import as_floats, check_count, check_parameters, check_type, enforce
+from hdline.losses import LeastSquares
+from hdline.numerics import Scalar, Total
+from hdline.observables import Kind, Observables, Setting
+from hdline.rules import AbstractRule
+from hdline.rules.base import decide
+
+
+class TrainingState(NamedTuple):
+    step: Total
+    accumulators: Total
+    peak: Scalar | None
+    start: Any
+    """The initial parameters, kept only for a rule that reads the distance from them."""
+    learning_rate: Scalar
+    """The factor γB/d that the last update used."""
+
+
+def to_optax(
+    rule: AbstractRule, d: int | None = None, *, batch_size: int = 1
+) -> optax.GradientTransformation:
+    """The rule as an optimiser that takes the batch's *mean* gradient, as training loops do.
+
+    Args:
+        rule: Any rule that needs no knowledge of K or X*.
+        d: The dimension that the rule's units refer to. None is the number of parameters.
+        batch_size: B, the examples in each mean gradient.
+    """
+    check_type("rule", rule, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
+    check_parameters(rule)
+    batch_size = check_count("batch_size", batch_size)
+    d = None if d is None else check_count("d", d)
+
+    def observe(like: Any, step: Scalar, moved_sq: Any) -> Observables:
+        def sums(kind: Kind, power: int) -> Scalar:
+            if (kind, power) != ("moved", 0):
+                raise ValueError(
+                    f"{type(rule).__name__} needs to know K or X*, which a training loop does not."
+                )
+            return moved_sq()
+
+        one, size = as_floats(1), as_floats(d or optax.tree.size(like))
+        # The loss is never reached, since its means need sums that are refused above.
+        setting = Setting(
+            LeastSquares(), one, one, size, as_floats(batch_size), one, one, False, ()
+        )
+        return Observables(setting, sums, setting.time_of(step), step)
+
+    reads: list[None] = []
+    zero = as_floats(0)
+    dry_run = observe(zero, zero, lambda: reads.append(None) or zero)
+    eqx.filter_eval_shape(lambda: decide(rule, rule.init(), None, dry_run, zero, zero))
+
+    def init(params: Any) -> TrainingState:
+        obs, accumulators = observe(params, zero, lambda: zero), Total.of(rule.init())
+        enforce(rule.requirements(obs))
+        # A copy, so that the state survives the parameters being donated.
+        start = jax.tree.map(jnp.copy, params) if reads else None
+        peak = rule.watch(accumulators.value, obs)
+        return TrainingState(Total.of(0.0), accumulators, peak, start, jnp.zeros(()))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, TrainingState]:
+        if reads and params is None:
+            raise ValueError(f"{type(rule).__name__} needs the parameters: pass them to update.")
+        obs = observe(
+            updates, state.step.value, lambda: _norm_sq(optax.tree.sub(params, state.start))
+        )
+        length = obs.setting.step_length
+        # The summed gradient is B times the mean one, so ‖g‖²/(Bd) is Δ times the mean's norm².
+        grad_power = length * _norm_sq(updates)
+        decision = decide(rule, state.accumulators.value, state.peak, obs, grad_power, length)
+        learning_rate = decision.step_size * length
+        accumulators = state.accumulators.add(optax.tree.scale(length, decision.rate))
+        updates = jax.tree.map(lambda g: (-learning_rate * g).astype(g.dtype), updates)
+        step = state.step.add(1.0)
+        return updates, TrainingState(step, accumulators, decision.peak, state.start, learning_rate)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _norm_sq(tree: Any) -> Scalar:
+    squares = (jnp.sum(jnp.abs(leaf).astype(float) ** 2) for leaf in jax.tree.leaves(tree))
+    return sum(squares, jnp.zeros(()))

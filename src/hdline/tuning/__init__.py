@@ -1,0 +1,1 @@
+"""Tune a rule's fields by gradients through the ODE."""

@@ -1,0 +1,138 @@
+"""An objective as a function of a rule's coordinates, for batches of settings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from scipy.special import logsumexp, softmax
+
+from hdline.checks import as_floats
+from hdline.numerics import Scalar, is_double
+from hdline.ode.integrate import Method
+from hdline.ode.predict import default_rtol
+from hdline.ode.solve import solve
+from hdline.problems.model import Source
+from hdline.results import Status, steps_at
+from hdline.rules import AbstractRule
+from hdline.tuning.objectives import AbstractObjective
+from hdline.tuning.space import Field, with_values
+
+_SEARCH_RTOL = 1e-5
+_MOST_IN_FORWARD_MODE = 4
+_BATCH_ON_CPU, _BATCH_ON_ACCELERATOR = 16, 1024
+
+
+class _Task(eqx.Module):
+    """One problem's score."""
+
+    source: Source
+    rule: AbstractRule
+    objective: AbstractObjective
+    times: Float[Array, " times"]
+    fields: tuple[Field, ...] = eqx.field(static=True)
+
+    def score(self, x: Float[Array, " n"], method: Method) -> Scalar:
+        rule = with_values(self.rule, self.fields, x)
+        curve, _ = solve(self.source, rule, self.times, method, {}, False, True)
+        score = self.objective.score(curve)
+        usable = (curve.ok | (curve.status == Status.untrusted)) & jnp.isfinite(score)
+        return jnp.where(usable, score, jnp.inf)
+
+    def score_and_gradient(
+        self, x: Float[Array, " n"], rtol: Scalar
+    ) -> tuple[Scalar, Float[Array, " n"]]:
+        if x.size > _MOST_IN_FORWARD_MODE:
+            return jax.value_and_grad(self.score)(x, Method(rtol))
+        forward = Method(rtol, adjoint=diffrax.ForwardMode())
+        gradient, score = jax.jacfwd(lambda x: (self.score(x, forward),) * 2, has_aux=True)(x)
+        return score, gradient
+
+
+@eqx.filter_jit
+def _evaluate(
+    task: _Task, points: Any, wanted: Any, rtol: Any, with_gradient: bool
+) -> tuple[Array, Array]:
+    def compute(x: Array) -> tuple[Array, Array]:
+        if with_gradient:
+            return task.score_and_gradient(x, rtol)
+        return task.score(x, Method(rtol)), 0 * x
+
+    def member(arguments: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.lax.cond(arguments[1], compute, lambda x: (jnp.inf, 0 * x), arguments[0])
+
+    # On a CPU nothing is gained by members waiting for each other's steps.
+    run = jax.lax.map if jax.default_backend() == "cpu" else lambda f, xs: jax.vmap(f)(xs)
+    return run(member, (points, wanted))
+
+
+class Landscape:
+    """The mean or the worst score over some problems, each with its own objective."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        rule: AbstractRule,
+        fields: tuple[Field, ...],
+        objectives: Sequence[AbstractObjective],
+        horizon: float,
+        worst_case: bool,
+    ) -> None:
+        self.objective, self.worst_case = objectives[0], worst_case and len(sources) > 1
+        self._tasks = [
+            _Task(source, rule, objective, _times(source, objective, horizon), fields)
+            for source, objective in zip(sources, objectives, strict=True)
+        ]
+
+    def each(
+        self, points: Float[np.ndarray, "m n"], precise: bool = False
+    ) -> Float[np.ndarray, "problems m"]:
+        """Every problem's score. A setting that diverges or has no meaning scores infinity."""
+        size = _BATCH_ON_CPU if jax.default_backend() == "cpu" else _BATCH_ON_ACCELERATOR
+        count, total = len(points), -(-len(points) // size) * size
+        padded = np.resize(points, (total // size, size, points.shape[1]))
+        wanted = (np.arange(total) < count).reshape(-1, size)
+        parts = [
+            self._run(x, flags, False, precise)[0] for x, flags in zip(padded, wanted, strict=True)
+        ]
+        return np.hstack(parts)[:, :count]
+
+    def combined(self, each: Float[np.ndarray, "problems m"]) -> Float[np.ndarray, " m"]:
+        return each.max(axis=0) if self.worst_case else each.mean(axis=0)
+
+    def scores(self, points: Float[np.ndarray, "m n"]) -> Float[np.ndarray, " m"]:
+        return self.combined(self.each(points))
+
+    def scores_and_gradients(
+        self, points: Float[np.ndarray, "m n"], wanted: Bool[np.ndarray, " m"], softness: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`softness` rounds off the worst case's corners, by about that much in the score."""
+        scores, gradients = self._run(points, wanted, True, False)
+        usable = np.isfinite(scores).all(axis=0) & np.isfinite(gradients).all(axis=(0, 2))
+        scores, gradients = np.where(usable, scores, 0), np.where(usable[:, None], gradients, 0)
+        if self.worst_case:
+            shares = softmax(scores / softness, axis=0)
+            score = softness * np.asarray(logsumexp(scores / softness, axis=0))
+        else:
+            shares, score = np.full_like(scores, 1 / len(scores)), scores.mean(axis=0)
+        return np.where(usable, score, np.inf), np.sum(shares[..., None] * gradients, axis=0)
+
+    def _run(
+        self, points: np.ndarray, wanted: np.ndarray, with_gradient: bool, precise: bool
+    ) -> list[np.ndarray]:
+        rtol = np.asarray(default_rtol() if precise or not is_double() else _SEARCH_RTOL)
+        results = [_evaluate(task, points, wanted, rtol, with_gradient) for task in self._tasks]
+        return [np.array(part, float) for part in zip(*results, strict=True)]
+
+
+def _times(source: Source, objective: AbstractObjective, horizon: float) -> Array:
+    """At finite d, whole steps, so that interpolating between them follows no staircase."""
+    times = objective.times(horizon)
+    if not source.is_limit:
+        d, batch_size = np.asarray(source.d, float), np.asarray(source.batch_size, float)
+        times[:-1] = steps_at(times[:-1], d, batch_size) * batch_size / d
+    return as_floats(times)

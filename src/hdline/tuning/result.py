@@ -1,0 +1,111 @@
+"""What `tune` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from hdline.checks import parameters
+from hdline.results import Status
+from hdline.rules import AbstractRule
+from hdline.tuning.landscape import Landscape
+from hdline.tuning.space import Space
+
+_SHARE = 0.05
+_FIRST_OFFSET, _BISECTIONS = 1e-3, 8
+
+
+class Slice(NamedTuple):
+    """The objective on a grid. `values` has one axis for each field in `axes`, in order."""
+
+    axes: dict[str, Float[np.ndarray, " points"]]
+    values: Float[np.ndarray, "..."]
+
+
+@dataclass(frozen=True, repr=False)
+class Tuned:
+    """The best setting found.
+
+    Attributes:
+        rule: The tuned rule.
+        value: The objective there.
+        objective: What `value` measures, in words.
+        history: The best value so far, after each evaluation of the gradient.
+        converged: Whether a fresh descent from here gains nothing.
+        on_bound: The fields that sit on one of their bounds.
+        at_floor: Whether the final risk reached the floor of accuracy, so that the time to get
+            there was minimised in its place.
+        status: The prediction's status at this setting; the first that is not ok, if several.
+        ranges: If asked for, each field's interval within 5% of the best, with the others fixed.
+    """
+
+    rule: AbstractRule
+    value: float
+    objective: str
+    history: Float[np.ndarray, " evaluations"]
+    converged: bool
+    on_bound: tuple[str, ...]
+    at_floor: bool
+    status: Status
+    message: str
+    ranges: dict[str, tuple[Any, Any]] | None
+    _around: tuple[Landscape, Space, np.ndarray] = field(compare=False)
+
+    def landscape(self, *names: str, points: int = 31, factor: float = 30.0) -> Slice:
+        """The objective within `factor` of the optimum, along the named fields or the first two.
+
+        A vector field is scaled as a whole, and its axis shows its largest entry.
+        """
+        landscape, space, best = self._around
+        slices = {f.name: (f, part) for f, part in space.slices().items()}
+        names = names or tuple(slices)[:2]
+        if unknown := set(names) - set(slices):
+            raise ValueError(f"{unknown.pop()!r} was not tuned. Choose from {', '.join(slices)}.")
+        offsets = np.linspace(-1, 1, points) * np.log(factor)
+        grid, axes = np.tile(best, (*[points] * len(names), 1)), {}
+        for name, shift in zip(
+            names, np.meshgrid(*[offsets] * len(names), indexing="ij"), strict=True
+        ):
+            tuned, part = slices[name]
+            grid[..., part] += shift[..., None]
+            axes[name] = tuned.decode(best[part].max() + offsets)
+        scores = landscape.scores(grid.reshape(-1, len(best))).reshape(grid.shape[:-1])
+        return Slice(axes, landscape.objective.value(scores))
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={brief(value)}" for name, value, _ in parameters(self.rule))
+        heading = f"{type(self.rule).__name__}({values})"
+        return f"Tuned {heading}\n  {self.objective}: {self.value:.6g}\n  {self.message}"
+
+
+def brief(value: Any) -> str:
+    """A number or a vector, to five digits."""
+    options = {"formatter": {"float_kind": "{:.5g}".format}, "threshold": 6, "edgeitems": 2}
+    return np.array2string(np.asarray(value, float), separator=", ", **options)
+
+
+def good_ranges(landscape: Landscape, space: Space, best: np.ndarray) -> dict[str, tuple[Any, Any]]:
+    """Walk outwards along each coordinate until the score is 5% worse, then bisect."""
+    limit = landscape.objective.worsened(float(landscape.scores(best[None])[0]), _SHARE)
+    directions = np.vstack([-np.eye(len(best)), np.eye(len(best))])
+    room = np.concatenate([best - space.low, space.high - best])
+    good, bad = np.zeros(len(room)), np.full(len(room), np.inf)
+
+    def probe(chosen: np.ndarray, offsets: np.ndarray) -> None:
+        is_good = landscape.scores(best + (offsets[:, None] * directions)[chosen]) <= limit
+        good[chosen] = np.where(is_good, offsets[chosen], good[chosen])
+        bad[chosen] = np.where(is_good, bad[chosen], offsets[chosen])
+
+    while (open_ended := np.isinf(bad) & (good < room)).any():
+        probe(open_ended, np.minimum(np.maximum(4 * good, _FIRST_OFFSET), room))
+    for _ in range(_BISECTIONS if np.isfinite(bad).any() else 0):
+        probe(np.isfinite(bad), (good + np.minimum(bad, room)) / 2)
+
+    ranges, (offsets, closed) = {}, (good.reshape(2, -1), np.isfinite(bad).reshape(2, -1))
+    for tuned, part in space.slices().items():
+        limited = closed[:, part] | space.bounded[tuned.name][:, None]
+        ends = best[part] + np.array([[-1], [1]]) * np.where(limited, offsets[:, part], np.inf)
+        low, high = tuned.decode(ends).reshape(2, *tuned.shape)
+        ranges[tuned.name] = (low, high) if tuned.shape else (float(low), float(high))
+    return ranges
