@@ -113,16 +113,21 @@ def check_type(name: str, value: Any, kind: type, example: str) -> None:
 
 
 def parameter(
-    domain: Domain = POSITIVE, *, unit: str | None = None, vector: bool = False, **options: Any
+    domain: Domain = POSITIVE,
+    *,
+    unit: str | None = None,
+    vector: bool = False,
+    tunable: bool = True,
+    **options: Any,
 ) -> Any:
     """A numeric field of a rule or loss: an array leaf, checked against `domain`.
 
     `unit` tells `tune` where to look for a good value. It is "step_size", "distance",
-    "gradient", "time" or "rate"; without one, `tune` searches around the given value, and it
-    leaves a "fixed" field alone.
+    "gradient", "time" or "rate"; without one, `tune` searches around the given value.
+    A field that is not `tunable` is always frozen.
     `options` go to `equinox.field`.
     """
-    metadata = {"domain": domain, "unit": unit, "vector": vector}
+    metadata = {"domain": domain, "unit": unit, "vector": vector, "tunable": tunable}
     return eqx.field(converter=as_floats, metadata=metadata, **options)
 
 

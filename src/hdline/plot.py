@@ -1,17 +1,21 @@
 """Pictures of predicted and simulated curves."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import Formatter, LogFormatterSciNotation
+from matplotlib.ticker import Formatter, LogFormatterSciNotation, MaxNLocator
 
 from hdline.results import Curve
 
-__all__ = ["curves", "panel", "panels"]
+if TYPE_CHECKING:
+    from hdline.tuning.result import Slice, Tuned
+
+__all__ = ["curves", "landscape", "panel", "panels"]
 
 _AXIS_LABELS = {
     "risk": "risk $R$",
@@ -90,6 +94,34 @@ def panel(
         elif prediction is None:
             shade.set_label(name)
     label_axes(ax, _TIME_LABEL, _AXIS_LABELS[quantity], log_x=log_time)
+    return ax
+
+
+def landscape(tuned: "Tuned", grid: "Slice | None" = None, *, ax: Axes | None = None) -> Axes:
+    """Draw the objective along one or two fields, with the optimum marked.
+
+    `grid` is from `tuned.landscape`, whose defaults are used if it is None.
+    """
+    axes, values = tuned.landscape() if grid is None else grid
+    ax = plt.subplots(figsize=(5, 3.8), layout="constrained", dpi=150)[1] if ax is None else ax
+    names, coordinates = list(axes), list(axes.values())
+    best = [np.max(operator.attrgetter(name)(tuned.rule)) for name in names]
+    # Beside a cliff, the worst values would leave no colours for the valley.
+    finite = values[np.isfinite(values)]
+    low, high = finite.min(), np.quantile(finite, 0.8)
+    high = high if high > low else low + 1
+    if len(names) == 1:
+        ax.plot(coordinates[0], np.where(values <= 2 * high - low, values, np.nan), lw=1.6)
+        best.append(tuned.value)
+        label_axes(ax, names[0], tuned.objective, log_x=coordinates[0][0] > 0, log_y=False)
+    else:
+        levels = MaxNLocator(16).tick_values(low, high)
+        shown = np.minimum(values.T, 2 * levels[-1] - levels[0])
+        filled = ax.contourf(*coordinates, shown, levels, cmap="viridis_r", extend="max")
+        ax.figure.colorbar(filled, ax=ax, label=tuned.objective)
+        label_axes(ax, *names, log_x=coordinates[0][0] > 0, log_y=coordinates[1][0] > 0)
+    ax.plot(*best, "*", color="crimson", ms=12, mec="white", label="optimum")
+    ax.legend(fontsize="small")
     return ax
 
 

@@ -149,7 +149,7 @@ class FreeForm(AbstractSchedule):
     """
 
     values: Float[Array, " knots"] = parameter(NON_NEGATIVE, unit="step_size", vector=True)
-    horizon: Scalar = parameter(unit="fixed")
+    horizon: Scalar = parameter(unit="time", tunable=False)
 
     def __check_init__(self) -> None:
         if self.values.ndim != 1 or not 2 <= self.values.size <= MAX_KNOTS:

@@ -1,5 +1,6 @@
 """Turn a TOML config into problems, rules and times."""
 
+import copy
 import difflib
 import hashlib
 import inspect
@@ -50,7 +51,7 @@ PROBLEMS = {
     "power_law_features": problems.power_law_features,
 }
 
-_TABLES = ("problem", "loss", "rule", "time", "sgd", "provenance")
+_TABLES = ("problem", "loss", "rule", "time", "sgd", "tune", "provenance")
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _MAX_POINTS = 10**5
 
@@ -71,7 +72,7 @@ class Sgd:
 
 
 class Config:
-    """A checked config. `resolved` is the same with every default filled in."""
+    """A checked config."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -80,14 +81,18 @@ class Config:
             raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
         _reject_unknown(self._tables, _TABLES, "table", "")
         self._folder = path.parent
-        self.resolved: dict[str, Table] = {}
-        self.checksums: dict[str, str] = {}
+        self._resolved: dict[str, Table] = {}
+        self._checksums: dict[str, str] = {}
         loss = self._build_kind("loss", {"kind": "least_squares"} | self.table("loss"), LOSSES)
         self.problem = self._problem(loss)
         self.rule: rules.AbstractRule = self._build_kind("rule", self.table("rule"), RULES)
         no_runs = {"runs": 0} if self.problem.d is None else {}
         self.sgd: Sgd = self.build("sgd", Sgd, no_runs | self.table("sgd"))
         self.times: np.ndarray = self.build("time", self._times, self.table("time"))
+
+    def record(self) -> dict[str, Table]:
+        """The config with every default filled in, and a checksum of each array read."""
+        return copy.deepcopy(self._resolved | {"provenance": self._checksums})
 
     def table(self, name: str) -> Table:
         table = self._tables.get(name, {})
@@ -103,7 +108,7 @@ class Config:
         values = {key: table.get(key, parameter.default) for key, parameter in known.items()}
         if missing := [key for key, value in values.items() if value is inspect.Parameter.empty]:
             raise ValueError(f"[{name}] needs {' and '.join(missing)}.")
-        resolved = self.resolved.setdefault(name, {})
+        resolved = self._resolved.setdefault(name, {})
         resolved |= {key: value for key, value in values.items() if value is not None}
         if name == "problem":
             for key in _ARRAYS:
@@ -111,7 +116,7 @@ class Config:
                     resolved[key], values[key] = self._read(values[key], key)
         if isinstance(inner := values.get("schedule"), dict):
             values["schedule"] = self._build_kind(f"{name}.schedule", dict(inner), RULES)
-            resolved["schedule"] = self.resolved.pop(f"{name}.schedule")
+            resolved["schedule"] = self._resolved.pop(f"{name}.schedule")
         try:
             return make(**values, **given)
         except (ValueError, TypeError) as error:
@@ -124,7 +129,7 @@ class Config:
         written = str(table.pop("kind"))
         kind = spelling.get("".join(filter(str.isalnum, written.lower())), written)
         _reject_unknown([kind], kinds, "kind", f" in [{name}]")
-        self.resolved[name] = {"kind": kind}
+        self._resolved[name] = {"kind": kind}
         return self.build(name, kinds[kind], table, **given)
 
     def _problem(self, loss: losses.AbstractLoss) -> Problem:
@@ -137,13 +142,13 @@ class Config:
         else:
             make = Problem.from_covariance if "covariance" in table else Problem
             problem = self.build("problem", make, table, loss=loss)
-        self.resolved["problem"]["limit"] = limit
+        self._resolved["problem"]["limit"] = limit
         return problem.limit() if limit else problem
 
     def _read(self, file: str, name: str) -> tuple[str, np.ndarray]:
         path = (self._folder / Path(file).expanduser()).resolve()
         array = read_array(path, name)
-        self.checksums[f"{name}_sha256"] = hashlib.sha256(array.tobytes()).hexdigest()
+        self._checksums[f"{name}_sha256"] = hashlib.sha256(array.tobytes()).hexdigest()
         return str(path), array
 
     def _times(

@@ -30,8 +30,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--force", action="store_true", help="replace another run's results")
         return command
 
-    run = add("run", "predict a training curve, simulate SGD, and draw both")
-    run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    for command in (
+        add("run", "predict a training curve, simulate SGD, and draw both"),
+        add("tune", "find the rule's best settings, and confirm them with real SGD"),
+    ):
+        command.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
     figures = add("figures", "reproduce the paper's Figures 1 to 5 and Table 1")
     figures.add_argument("names", nargs="*", metavar="NAMES", help="1 to 5 or table1; all if none")
     return parser

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 import tomli_w
-from matplotlib.figure import Figure
 
 _PACKAGES = ("hdline", "jax", "diffrax", "equinox", "numpy")
 
@@ -71,7 +70,7 @@ def as_csv(columns: Mapping[str, Any]) -> bytes:
     return text.getvalue().encode()
 
 
-def as_image(figure: Figure, extension: str = "png") -> bytes:
+def as_image(figure: Any, extension: str = "png") -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=extension, dpi=200)
     return image.getvalue()

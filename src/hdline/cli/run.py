@@ -12,8 +12,7 @@ from hdline.cli.output import Output, as_csv, as_image
 
 def main(config: Path, out: Path, force: bool) -> None:
     settings = Config(config)
-    record = settings.resolved | {"provenance": settings.checksums}
-    output = Output(out, ["curves.csv", "curves.png"], "resolved.toml", record, force)
+    output = Output(out, ["curves.csv", "curves.png"], "resolved.toml", settings.record(), force)
     comparison = Comparison.of(settings, settings.rule)
     prediction = comparison.prediction
     has_floor = not np.array_equal(prediction.risk, prediction.excess_risk, equal_nan=True)

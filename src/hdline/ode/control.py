@@ -16,7 +16,7 @@ from hdline.ode.system import State, System
 _STRICTNESS = 10
 _PEAK_SAMPLES = 16
 _PEAK_SLACK = 10
-"""How many times `rtol` the watched quantity may fall from a peak within one step."""
+"""How many times `rtol` the watched quantity may move in a step that cuts a corner."""
 
 
 @final
@@ -68,19 +68,29 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
         excess = _relative_error(system, before, after, error) / tolerance
         if args.has_peak:
             path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
-            times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES
-            inside = jax.vmap(lambda t: args.watched(t, path.evaluate(t)))(times)
-            watched = jnp.append(inside, args.watched(t1, y1))
-            peak = jnp.maximum(y0[-1], jnp.max(watched))
-            # The step let γ follow the quantity down from any peak inside it.
-            fall = ratio(peak - jnp.maximum(y0[-1], watched[-1]), jnp.abs(peak))
-            excess = jnp.maximum(excess, fall / (_PEAK_SLACK * self.rtol))
+            peak, corner = _peak_and_corner(args, path, t0, t1, y0, y1)
+            excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
             y1 = y1.at[-1].set(peak)
         # A step that rounding cannot shorten has to do.
         excess = jnp.where(t1 - t0 <= 4 * epsilon() * t0, 0.01 * jnp.minimum(excess, 1), excess)
         excess = jnp.where(jnp.all(jnp.isfinite(y1)), excess, jnp.inf)
         error = jnp.full_like(y1, jax.lax.stop_gradient(excess))
         return y1, error, dense, solver_state, result
+
+
+def _peak_and_corner(
+    system: System, path: Any, t0: Scalar, t1: Scalar, y0: State, y1: State
+) -> tuple[Scalar, Scalar]:
+    """The running maximum after a step, and the relative size of any corner that the step cut."""
+    times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES
+    inside = jax.vmap(lambda t: system.watched(t, path.evaluate(t)))(times)
+    first, last = system.watched(t0, y0), system.watched(t1, y1)
+    peak = jnp.maximum(y0[-1], jnp.max(jnp.append(inside, last)))
+    # The step let γ follow the quantity down from any peak inside it.
+    fall = peak - jnp.maximum(y0[-1], last)
+    # Where γ starts to follow, the value only has a kink, but its gradient jumps.
+    engages = system.follows_watched(t1, y1) & ~system.follows_watched(t0, y0)
+    return peak, ratio(jnp.maximum(fall, jnp.where(engages, last - first, 0)), jnp.abs(peak))
 
 
 def _without_gradients(tree: Any) -> Any:

@@ -15,7 +15,7 @@ from hdline.observables import Kind, Observables, Sums
 from hdline.ode.jacobian import Jacobian
 from hdline.problems.model import Model
 from hdline.rules import AbstractRule
-from hdline.rules.base import Decision, blow_up_factor, decide, requirements_of
+from hdline.rules.base import Decision, blow_up_factor, decide, is_at_peak, requirements_of
 
 State = Float[Array, " state"]
 """The rows of per-mode states end to end, then the accumulators, then the running maximum."""
@@ -144,6 +144,13 @@ class System(eqx.Module):
         watched = self.rule.watch(self._accumulators(summary), self.observe(t, summary))
         assert watched is not None
         return watched
+
+    def follows_watched(self, t: Scalar, y: State) -> Bool[Array, ""]:
+        """Whether the watched quantity is at its running maximum, and γ responds to it."""
+        summary, watched = self.summarise(y), self.watched(t, y)
+        state, obs = self._accumulators(summary), self.observe(t, summary)
+        _, slope = jax.jvp(lambda p: self.rule.choose(state, p, obs), (watched,), (jnp.ones(()),))
+        return is_at_peak(watched, summary[-1]) & (slope != 0)
 
     def requirements(self, t: Scalar, summary: Summary) -> Requirements:
         obs = self.observe(t, summary)

@@ -74,9 +74,7 @@ def decide(
     """Run a rule once, reading γ from its accumulators as they will be `look_ahead` later."""
     watched = rule.watch(state, obs)
     if watched is not None:
-        # While the quantity is rising it ties with its peak, and must get the whole derivative.
-        peak = watched if peak is None else peak
-        peak = jnp.where(watched >= peak - 64 * epsilon() * jnp.abs(peak), watched, peak)
+        peak = watched if peak is None else jnp.where(is_at_peak(watched, peak), watched, peak)
     ahead = state
     if look_ahead is not None:
         growth = rule.rate(state, obs, grad_power, jnp.zeros(()))
@@ -85,6 +83,11 @@ def decide(
     if step_size.shape != ():
         raise ValueError(f"A step size must be a single number, but has shape {step_size.shape}.")
     return Decision(step_size, rule.rate(state, obs, grad_power, step_size), peak)
+
+
+def is_at_peak(watched: Scalar, peak: Scalar) -> Array:
+    """A rising quantity ties with its peak, and `maximum` would give it half the derivative."""
+    return watched >= peak - 64 * epsilon() * jnp.abs(peak)
 
 
 def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> Requirements:

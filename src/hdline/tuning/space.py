@@ -85,15 +85,18 @@ class Space:
         frozen: Iterable[str],
         bounds: Bounds,
     ) -> None:
-        known = {name: rest for name, *rest in parameters(rule) if rest[1]["unit"] != "fixed"}
-        frozen = [frozen] if isinstance(frozen, str) else list(frozen)
+        known = {name: (value, metadata) for name, value, metadata in parameters(rule)}
+        frozen = [frozen] if isinstance(frozen, str) else frozen
+        if not isinstance(frozen, Iterable) or not isinstance(bounds, Mapping):
+            raise ValueError("frozen must list names of fields, and bounds map them to pairs.")
+        frozen = list(frozen)
         for name in (*frozen, *bounds):
-            if name not in known and name not in (name for name, *_ in parameters(rule)):
+            if str(name) not in known:
                 choices = f"Its fields are {', '.join(known)}." if known else "It has none."
                 raise ValueError(f"{type(rule).__name__} has no field {name!r}. {choices}")
         fields, boxes, self._likely, self.bounded = [], [], [], {}
         for name, (value, metadata) in known.items():
-            if name in frozen:
+            if name in frozen or not metadata["tunable"]:
                 continue
             domain = metadata["domain"]
             logarithmic = domain in (POSITIVE, NON_NEGATIVE, FRACTION)

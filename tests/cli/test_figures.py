@@ -1,0 +1,54 @@
+import csv
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+def curves(path):
+    """The rows of a figure's data by panel, series and source, as arrays of t, value, q10, q90."""
+    groups = defaultdict(list)
+    for panel, series, source, *numbers in list(csv.reader(Path(path).read_text().splitlines()))[
+        1:
+    ]:
+        groups[panel, series, source].append([float(x or "nan") for x in numbers])
+    return {key: np.transpose(rows) for key, rows in groups.items()}
+
+
+def test_figure_four_and_the_table(command):
+    assert command("figures", "Fig4", "table1", "--out", "out")[0] == 0
+    assert Path("out/figure4.pdf").read_bytes().startswith(b"%PDF")
+    data = curves("out/figure4.csv")
+    np.testing.assert_allclose(
+        data["a", "δ = 0.4", "ode"][1, -20:], data["a", "δ = 0.4", "law"][1, -20:], 0.01
+    )
+    table = np.genfromtxt("out/table1.csv", delimiter=",", names=True)
+    table = table[table["delta"] != 0.8]
+    for name in ("risk", "step_size"):
+        np.testing.assert_allclose(table[f"{name}_measured"], table[f"{name}_predicted"], atol=0.01)
+
+
+def test_an_unknown_figure(command):
+    status, _, error = command("figures", "9", "--out", "out")
+    assert status == 1
+    assert "Unknown figure '9'" in error
+
+
+@pytest.mark.slow
+def test_every_figure_shows_what_the_paper_says(command):
+    assert command("figures", "--out", "out")[0] == 0
+    one, two, three, five = (curves(f"out/figure{i}.csv") for i in (1, 2, 3, 5))
+    widths = [np.mean(np.diff(one["a", f"d = {2**k}", "sgd"][2:], axis=0)) for k in (8, 10, 12, 14)]
+    assert np.all(np.diff(widths) < 0)
+    assert (
+        two["a", "Polyak, s = 3.5", "ode"][1, -1]
+        < 1e-5 * two["a", "line search, s = 3.5", "ode"][1, -1]
+    )
+    for data, series in ((three, "‖X₀‖² = 4"), (five, "λ₂ = 1/8")):
+        assert data["c", series, "ode"][1, -1] == pytest.approx(
+            data["c", series, "law"][1, -1], rel=1e-4
+        )
+        assert data["c", series, "sgd"][1, -1] == pytest.approx(
+            data["c", series, "law"][1, -1], rel=0.1
+        )
