@@ -16,6 +16,8 @@ from jaxtyping import Array, Bool
 
 from hdline.numerics import is_traced
 
+Parameter = Any
+"""A field that is given as any number or array, and held as an array of floats."""
 Requirements = Mapping[str, Bool[Array, ""]]
 """Conditions that must hold, keyed by the message to give if one does not."""
 

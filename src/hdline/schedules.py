@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from hdline.checks import NON_NEGATIVE, check_count, check_sorted, parameter
+from hdline.checks import NON_NEGATIVE, Parameter, check_count, check_sorted, parameter
 from hdline.numerics import Scalar, ratio
 from hdline.observables import Observables, Setting
 from hdline.rules import AbstractRule, AbstractSchedule, Constant, Schedule
@@ -39,9 +39,9 @@ def _progress(t: Scalar, duration: Scalar) -> Scalar:
 class Cosine(AbstractSchedule):
     """Half a cosine from `peak` to `final` over `duration`, and `final` after that."""
 
-    peak: Scalar = parameter(unit="step_size")
-    duration: Scalar = parameter(unit="time")
-    final: Scalar = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
+    peak: Parameter = parameter(unit="step_size")
+    duration: Parameter = parameter(unit="time")
+    final: Parameter = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
 
     def __call__(self, t: Scalar) -> Scalar:
         remaining = jnp.sin(jnp.pi / 2 * (1 - _progress(t, self.duration))) ** 2
@@ -55,9 +55,9 @@ class Cosine(AbstractSchedule):
 class Linear(AbstractSchedule):
     """A straight line from `peak` to `final` over `duration`, and `final` after that."""
 
-    peak: Scalar = parameter(unit="step_size")
-    duration: Scalar = parameter(unit="time")
-    final: Scalar = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
+    peak: Parameter = parameter(unit="step_size")
+    duration: Parameter = parameter(unit="time")
+    final: Parameter = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
 
     def __call__(self, t: Scalar) -> Scalar:
         done = _progress(t, self.duration)
@@ -71,9 +71,9 @@ class Linear(AbstractSchedule):
 class PowerDecay(AbstractSchedule):
     """γ = peak·(1 + t/timescale)^(−exponent)."""
 
-    peak: Scalar = parameter(unit="step_size")
-    timescale: Scalar = parameter(unit="time", default=1.0)
-    exponent: Scalar = parameter(NON_NEGATIVE, default=0.5)
+    peak: Parameter = parameter(unit="step_size")
+    timescale: Parameter = parameter(unit="time", default=1.0)
+    exponent: Parameter = parameter(NON_NEGATIVE, default=0.5)
 
     def __call__(self, t: Scalar) -> Scalar:
         return self.peak * (1 + t / self.timescale) ** -self.exponent
@@ -83,11 +83,11 @@ class PowerDecay(AbstractSchedule):
 class WarmupStableDecay(AbstractSchedule):
     """Linearly up to `peak`, level, and linearly down to `final`, for the three given durations."""
 
-    peak: Scalar = parameter(unit="step_size")
-    warmup: Scalar = parameter(NON_NEGATIVE, unit="time")
-    stable: Scalar = parameter(NON_NEGATIVE, unit="time")
-    decay: Scalar = parameter(NON_NEGATIVE, unit="time")
-    final: Scalar = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
+    peak: Parameter = parameter(unit="step_size")
+    warmup: Parameter = parameter(NON_NEGATIVE, unit="time")
+    stable: Parameter = parameter(NON_NEGATIVE, unit="time")
+    decay: Parameter = parameter(NON_NEGATIVE, unit="time")
+    final: Parameter = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
 
     def __call__(self, t: Scalar) -> Scalar:
         done = _progress(t - (self.warmup + self.stable), self.decay)
@@ -108,7 +108,7 @@ class Warmup(AbstractSchedule):
     """A schedule, or a constant step size, times a ramp from 0 to 1 that lasts `duration`."""
 
     schedule: AbstractSchedule = eqx.field(converter=_as_schedule)
-    duration: Scalar = parameter(NON_NEGATIVE, unit="time")
+    duration: Parameter = parameter(NON_NEGATIVE, unit="time")
 
     def __call__(self, t: Scalar) -> Scalar:
         return _progress(t, self.duration) * self.schedule(t)
@@ -122,8 +122,8 @@ class Warmup(AbstractSchedule):
 class Piecewise(AbstractSchedule):
     """Constant `values`, moving on to the next as t reaches each of the `switch_times`."""
 
-    values: Float[Array, " pieces"] = parameter(NON_NEGATIVE, unit="step_size", vector=True)
-    switch_times: Float[Array, " pieces-1"] = parameter(unit="time", vector=True)
+    values: Parameter = parameter(NON_NEGATIVE, unit="step_size", vector=True)
+    switch_times: Parameter = parameter(unit="time", vector=True)
 
     def __check_init__(self) -> None:
         shapes = self.values.shape, self.switch_times.shape
@@ -148,8 +148,8 @@ class FreeForm(AbstractSchedule):
     Tuning moves the values and not the horizon. `FreeForm.flat` is a place to start.
     """
 
-    values: Float[Array, " knots"] = parameter(NON_NEGATIVE, unit="step_size", vector=True)
-    horizon: Scalar = parameter(unit="time", tunable=False)
+    values: Parameter = parameter(NON_NEGATIVE, unit="step_size", vector=True)
+    horizon: Parameter = parameter(unit="time", tunable=False)
 
     def __check_init__(self) -> None:
         if self.values.ndim != 1 or not 2 <= self.values.size <= MAX_KNOTS:
@@ -190,7 +190,3 @@ class FromOptax(AbstractRule):
 
     def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
         return find_breaks(lambda t: self.schedule(t / setting.step_length), horizon)
-
-    @property
-    def adaptive(self) -> bool:
-        return False

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,9 +9,9 @@ import optax
 from hdline.checks import as_floats, check_count, check_parameters, check_type, enforce
 from hdline.losses import LeastSquares
 from hdline.numerics import Scalar, Total
-from hdline.observables import Kind, Observables, Setting
+from hdline.observables import Observables, Setting
 from hdline.rules import AbstractRule
-from hdline.rules.base import decide
+from hdline.rules.base import decide, sums_read
 
 
 class TrainingState(NamedTuple):
@@ -40,40 +39,37 @@ def to_optax(
     batch_size = check_count("batch_size", batch_size)
     d = None if d is None else check_count("d", d)
 
-    def observe(like: Any, step: Scalar, moved_sq: Any) -> Observables:
-        def sums(kind: Kind, power: int) -> Scalar:
-            if (kind, power) != ("moved", 0):
-                raise ValueError(
-                    f"{type(rule).__name__} needs to know K or X*, which a training loop does not."
-                )
-            return moved_sq()
-
+    def setting_for(like: Any) -> Setting:
         one, size = as_floats(1), as_floats(d or optax.tree.size(like))
-        # The loss is never reached, since its means need sums that are refused above.
-        setting = Setting(
-            LeastSquares(), one, one, size, as_floats(batch_size), one, one, False, ()
-        )
-        return Observables(setting, sums, setting.time_of(step), step)
+        # The loss is never reached, since its means need sums that are refused below.
+        return Setting(LeastSquares(), one, one, size, as_floats(batch_size), one, one, False, ())
 
-    reads: list[None] = []
+    def observe(like: Any, step: Scalar, moved_sq: Scalar) -> Observables:
+        setting = setting_for(like)
+        return Observables(setting, lambda kind, power: moved_sq, setting.time_of(step), step)
+
     zero = as_floats(0)
-    dry_run = observe(zero, zero, lambda: reads.append(None) or zero)
-    eqx.filter_eval_shape(lambda: decide(rule, rule.init(), None, dry_run, zero, zero))
+    reads = sums_read(
+        setting_for(zero), lambda obs: decide(rule, rule.init(), None, obs, zero, zero)
+    )
+    if reads - {("moved", 0)}:
+        raise ValueError(
+            f"{type(rule).__name__} needs to know K or X*, which a training loop does not."
+        )
 
-    def init(params: Any) -> TrainingState:
-        obs, accumulators = observe(params, zero, lambda: zero), Total.of(rule.init())
+    def init(params: Any) -> Any:
+        obs, accumulators = observe(params, zero, zero), Total.of(rule.init())
         enforce(rule.requirements(obs))
         # A copy, so that the state survives the parameters being donated.
         start = jax.tree.map(jnp.copy, params) if reads else None
         peak = rule.watch(accumulators.value, obs)
         return TrainingState(Total.of(0.0), accumulators, peak, start, jnp.zeros(()))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, TrainingState]:
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if reads and params is None:
             raise ValueError(f"{type(rule).__name__} needs the parameters: pass them to update.")
-        obs = observe(
-            updates, state.step.value, lambda: _norm_sq(optax.tree.sub(params, state.start))
-        )
+        moved_sq = _norm_sq(optax.tree.sub(params, state.start)) if reads else zero
+        obs = observe(updates, state.step.value, moved_sq)
         length = obs.setting.step_length
         # The summed gradient is B times the mean one, so ‖g‖²/(Bd) is Δ times the mean's norm².
         grad_power = length * _norm_sq(updates)

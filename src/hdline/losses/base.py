@@ -43,6 +43,11 @@ class AbstractLoss(eqx.Module):
         return False
 
     @property
+    def is_even(self) -> bool:
+        """Whether f is the same at x and −x, so that a saddle lies between X* and −X*."""
+        return False
+
+    @property
     def resolution(self) -> float:
         """The share of the initial squared error below which the means are lost in rounding."""
         return epsilon() ** 2

@@ -66,6 +66,10 @@ class CustomLoss(AbstractLoss):
         return self.structure.shift_invariant
 
     @property
+    def is_even(self) -> bool:
+        return self.structure.even
+
+    @property
     def resolution(self) -> float:
         return epsilon() if is_double() else 1e-9
 

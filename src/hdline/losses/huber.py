@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import erf, erfc
 from jaxtyping import Array
 
-from hdline.checks import parameter
+from hdline.checks import Parameter, parameter
 from hdline.losses.base import AbstractLoss
 from hdline.numerics import Scalar
 from hdline.observables import Gaussian
@@ -17,7 +17,7 @@ from hdline.observables import Gaussian
 class Huber(AbstractLoss):
     """Of the residual r = x − x* − ε: ½r² up to |r| = `threshold`, and linear beyond."""
 
-    threshold: Scalar = parameter(default=1.0)
+    threshold: Parameter = parameter(default=1.0)
 
     @property
     def residual_only(self) -> bool:

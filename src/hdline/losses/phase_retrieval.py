@@ -26,6 +26,10 @@ def _geometry(law: Gaussian) -> tuple[Scalar, Scalar, Scalar, Scalar]:
 class PhaseRetrieval(AbstractLoss):
     """f = ½(|x| − |x*|)². It takes no noise, and has no gradient at X = 0."""
 
+    @property
+    def is_even(self) -> bool:
+        return True
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         return jnp.where(jnp.sign(target + error) == jnp.sign(target), error, error + 2 * target)
 

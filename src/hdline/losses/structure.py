@@ -1,7 +1,7 @@
 """Probe a user's loss for the symmetries and kinks that its quadrature should respect."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from hdline.numerics import is_traced
 
-Loss = Callable[[Array, Array, Array], Array]
+Loss = Callable[[Any, Any, Any], Any]
 Plane = tuple[float, float, float]
 """The points where x − x* = p[0] + p[1]·x* + p[2]·ε."""
 

@@ -114,7 +114,7 @@ def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> S
     is_sum = np.arange(sizes.size) < len(system.keys)
     errors = jnp.where(is_sum, errors / (sizes + negligible), _STRICTNESS * ratio(errors, sizes))
     worst = jnp.max(errors[: sizes.size - system.has_peak])
-    if system.rule.adaptive and is_double():
+    if system.is_adaptive and is_double():
         worst *= jnp.where(sizes[0] > 1.0001 * dot(weights[0], y0), _STRICTNESS, 1)
     if system.model.setting.loss.residual_only:
         return worst

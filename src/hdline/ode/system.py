@@ -15,7 +15,15 @@ from hdline.observables import Kind, Observables, Sums
 from hdline.ode.jacobian import Jacobian
 from hdline.problems.model import Model
 from hdline.rules import AbstractRule
-from hdline.rules.base import Decision, blow_up_factor, decide, is_at_peak, requirements_of
+from hdline.rules.base import (
+    Decision,
+    blow_up_factor,
+    decide,
+    is_adaptive,
+    is_at_peak,
+    requirements_of,
+    sums_read,
+)
 
 State = Float[Array, " state"]
 """The rows of per-mode states end to end, then the accumulators, then the running maximum."""
@@ -33,22 +41,16 @@ _RISK, _LIVE = ("ee", 1), ("live", 0)
 """Σ λD, and Σ D outside K's null space."""
 
 
-def _sums_read(model: Model, rule: AbstractRule, probe: Probe | None) -> set[Key]:
-    """The sums that the rule, the loss and the probe ask for, found by a dry run."""
-    keys: set[Key] = set()
+def _sums_needed(model: Model, rule: AbstractRule, probe: Probe | None) -> set[tuple[Kind, int]]:
+    """The sums that the rule, the loss and the probe ask for. None of them may be infinite."""
 
-    def record(kind: Kind, power: int) -> Scalar:
-        keys.add((kind, power))
-        return jnp.ones(())
-
-    def run(model: Model, rule: AbstractRule) -> None:
-        obs = Observables(model.setting, record, jnp.ones(()))
+    def read(obs: Observables) -> None:
         decide(rule, rule.init(), None, obs, obs.grad_power, None)
         rule.requirements(obs)
         if probe is not None:
             probe(obs)
 
-    eqx.filter_eval_shape(run, model, rule)
+    keys = sums_read(model.setting, read)
     needs = {
         "distance": any(power == 0 and kind != "count" for kind, power in keys),
         "second moment": ("count", 2) in keys,
@@ -79,13 +81,15 @@ class System(eqx.Module):
     keys: tuple[Key, ...] = eqx.field(static=True)
     rows: tuple[str, ...] = eqx.field(static=True)
     has_peak: bool = eqx.field(static=True)
+    is_adaptive: bool = eqx.field(static=True)
 
     def __init__(
         self, model: Model, rule: AbstractRule, with_means: bool, probe: Probe | None = None
     ) -> None:
         self.model, self.rule = model, rule
         lam, _, error, teacher = model.modes
-        read = _sums_read(model, rule, probe) - {_RISK}
+        self.is_adaptive = is_adaptive(rule, model.setting)
+        read = _sums_needed(model, rule, probe) - {_RISK}
         self.keys = (_RISK, _LIVE, *sorted(key for key in read if key[0] not in _FIXED))
         self.fixed = {(kind, p): model.fixed_sum(kind, p) for kind in _FIXED for p in range(4)}
         rows = {_ROW_OF[kind] for kind, _ in self.keys} | ({"mean"} if with_means else set())
@@ -158,7 +162,7 @@ class System(eqx.Module):
         return requirements_of(self.rule, obs, step_size)
 
     def has_blown_up(self, summary: Summary) -> Bool[Array, ""]:
-        return summary[0] > blow_up_factor(self.rule)
+        return summary[0] > blow_up_factor(self.is_adaptive)
 
     def derivative(self, t: Scalar, y: State) -> State:
         return self._derivative(t, y, self.summarise(y))

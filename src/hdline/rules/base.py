@@ -1,6 +1,7 @@
 """The interface of a step-size rule, and the one place that says how an engine runs it."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 
 from hdline.checks import Requirements, check_parameters
 from hdline.numerics import Scalar, epsilon, is_double
-from hdline.observables import Observables, Setting
+from hdline.observables import Kind, Observables, Setting
 
 
 class AbstractRule(eqx.Module):
@@ -50,11 +51,6 @@ class AbstractRule(eqx.Module):
     def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
         """Times at which γ or its slope jumps. The ODE solver steps to each exactly."""
         return None
-
-    @property
-    def adaptive(self) -> bool:
-        """Whether γ responds to training."""
-        return True
 
 
 class Decision(NamedTuple):
@@ -98,11 +94,30 @@ def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> 
     return {**rule.requirements(obs), message: is_positive}
 
 
-def blow_up_factor(rule: AbstractRule) -> float:
+def sums_read(setting: Setting, read: Callable[[Observables], Any]) -> set[tuple[Kind, int]]:
+    """The sums over modes that a function of the observables asks for, found by a dry run."""
+    keys = set()
+
+    def record(kind: Kind, power: int) -> Scalar:
+        keys.add((kind, power))
+        return jnp.ones(())
+
+    eqx.filter_eval_shape(lambda: read(Observables(setting, record, jnp.ones(()))))
+    return keys
+
+
+def is_adaptive(rule: AbstractRule, setting: Setting) -> bool:
+    """Whether γ can respond to training, through an accumulator or an observable."""
+    state, one = rule.init(), jnp.ones(())
+    reads = sums_read(setting, lambda obs: decide(rule, state, None, obs, one, None))
+    return bool(jax.tree.leaves(state) or reads)
+
+
+def blow_up_factor(adaptive: bool) -> float:
     """The growth in squared error that counts as a blow-up.
 
     An adaptive rule can recover from a huge transient, so it gets most of the float's range.
     """
-    if not rule.adaptive:
+    if not adaptive:
         return 1e12
     return 1e60 if is_double() else 1e18

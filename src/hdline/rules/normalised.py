@@ -4,7 +4,7 @@ from typing import Any, final
 
 import jax.numpy as jnp
 
-from hdline.checks import NON_NEGATIVE, Requirements, parameter
+from hdline.checks import NON_NEGATIVE, Parameter, Requirements, parameter
 from hdline.numerics import Scalar, epsilon, ratio, root
 from hdline.observables import Observables
 from hdline.rules.base import AbstractRule
@@ -14,8 +14,8 @@ from hdline.rules.base import AbstractRule
 class AdaGradNorm(AbstractRule):
     """γ = η/√A, where A starts at b² and gains ‖g‖²/d² at each step."""
 
-    b: Scalar = parameter(unit="gradient")
-    eta: Scalar = parameter(unit="distance")
+    b: Parameter = parameter(unit="gradient")
+    eta: Parameter = parameter(unit="distance")
 
     def init(self) -> Scalar:
         return self.b**2
@@ -31,9 +31,9 @@ class AdaGradNorm(AbstractRule):
 class RMSpropNorm(AbstractRule):
     """AdaGrad-Norm whose accumulator forgets, at the rate `decay` per unit of t."""
 
-    b: Scalar = parameter(unit="gradient")
-    eta: Scalar = parameter(unit="distance")
-    decay: Scalar = parameter(NON_NEGATIVE, unit="rate")
+    b: Parameter = parameter(unit="gradient")
+    eta: Parameter = parameter(unit="distance")
+    decay: Parameter = parameter(NON_NEGATIVE, unit="rate")
 
     def init(self) -> Scalar:
         return self.b**2
@@ -56,8 +56,8 @@ class RMSpropNorm(AbstractRule):
 class DoG(AbstractRule):
     """Distance over gradients: AdaGrad-Norm whose η is the largest ‖X − X₀‖ so far, or `r0`."""
 
-    r0: Scalar = parameter(unit="distance")
-    b: Scalar = parameter(unit="gradient")
+    r0: Parameter = parameter(unit="distance")
+    b: Parameter = parameter(unit="gradient")
 
     def init(self) -> Scalar:
         return self.b**2
@@ -80,8 +80,8 @@ class DAdaptation(AbstractRule):
     r = ‖X − X₀‖ and L sums the squared lengths of the steps.
     """
 
-    d0: Scalar = parameter(unit="distance")
-    b: Scalar = parameter(unit="gradient")
+    d0: Parameter = parameter(unit="distance")
+    b: Parameter = parameter(unit="gradient")
 
     def init(self) -> tuple[Scalar, Scalar]:
         return self.b**2, jnp.zeros(())

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float
 
-from hdline.checks import NON_NEGATIVE, as_floats, parameter
+from hdline.checks import NON_NEGATIVE, Parameter, as_floats, parameter
 from hdline.numerics import Scalar
 from hdline.observables import Observables, Setting
 from hdline.rules.base import AbstractRule
@@ -25,16 +25,12 @@ class AbstractSchedule(AbstractRule):
     def choose(self, state: Any, peak: Any, obs: Observables) -> Scalar:
         return self(obs.t)
 
-    @property
-    def adaptive(self) -> bool:
-        return False
-
 
 @final
 class Constant(AbstractSchedule):
     """γ = `step_size` throughout."""
 
-    step_size: Scalar = parameter(NON_NEGATIVE, unit="step_size")
+    step_size: Parameter = parameter(NON_NEGATIVE, unit="step_size")
 
     def __call__(self, t: Scalar) -> Scalar:
         return self.step_size + 0 * t

@@ -13,7 +13,7 @@ from hdline.observables import Kind, Observables, statistics_of
 from hdline.problems.model import Model
 from hdline.results import Readings
 from hdline.rules import AbstractRule
-from hdline.rules.base import Decision, blow_up_factor, decide, requirements_of
+from hdline.rules.base import Decision, blow_up_factor, decide, is_adaptive, requirements_of
 from hdline.sgd.draws import chi_squares, normals
 
 _LARGEST_LITERAL_BATCH = 2
@@ -116,7 +116,8 @@ class Trainer(eqx.Module):
         return jnp.sum(self.model.modes.eigenvalues * state.error.value**2)
 
     def has_blown_up(self, state: State) -> Bool[Array, ""]:
-        return ~(self.squared_error(state) <= blow_up_factor(self.rule))
+        limit = blow_up_factor(is_adaptive(self.rule, self.model.setting))
+        return ~(self.squared_error(state) <= limit)
 
     def _decide(self, state: State, obs: Observables, grad_power: Scalar) -> Decision:
         look_ahead = self.model.setting.step_length

@@ -113,7 +113,10 @@ class Landscape:
         """`softness` rounds off the worst case's corners, by about that much in the score."""
         scores, gradients = self._run(points, wanted, True, False)
         usable = np.isfinite(scores).all(axis=0) & np.isfinite(gradients).all(axis=(0, 2))
-        scores, gradients = np.where(usable, scores, 0), np.where(usable[:, None], gradients, 0)
+        scores, gradients = (
+            np.where(usable, scores, 0),
+            np.where(np.expand_dims(usable, 1), gradients, 0),
+        )
         if self.worst_case:
             shares = softmax(scores / softness, axis=0)
             score = softness * np.asarray(logsumexp(scores / softness, axis=0))

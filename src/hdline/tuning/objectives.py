@@ -21,7 +21,7 @@ def _log(excess_risk: Array) -> Array:
 
 
 class AbstractObjective(eqx.Module):
-    description: eqx.AbstractClassVar[str]
+    description: ClassVar[str]
 
     @abc.abstractmethod
     def score(self, curve: Curve) -> Scalar:

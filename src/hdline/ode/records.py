@@ -1,0 +1,72 @@
+"""What is kept of the state at a save time, and how it becomes the values that the user reads."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+
+from hdline.numerics import Scalar, dot
+from hdline.observables import Kind, Observables, iterate_moments, statistics_of
+from hdline.ode.system import Probe, State, Summary, System
+from hdline.results import Readings
+
+Record = Float[Array, " record"]
+
+
+class _Snapshot(NamedTuple):
+    summary: Summary
+    lengths: dict[str, Scalar]
+    statistics: dict[str, tuple[Array, Array]]
+    """Real and imaginary parts, so that a snapshot flattens to one real vector."""
+    modes: Array | None
+
+
+class Recorder:
+    """Keeps only sums, so that the loss and the rule are read later, at all times at once."""
+
+    def __init__(
+        self, system: System, profiles: dict[str, Array], with_modes: bool, probe: Probe | None
+    ) -> None:
+        self._system, self._profiles = system, profiles
+        self._with_modes, self._probe = with_modes, probe
+        y = system.initial_state()
+        self.initial, self._unravel = ravel_pytree(self._snapshot(y, system.summarise(y)))
+
+    def record(self, y: State, summary: Summary) -> Record:
+        return ravel_pytree(self._snapshot(y, summary))[0]
+
+    def summary(self, record: Record) -> Summary:
+        return self._unravel(record).summary
+
+    def observe(self, record: Record, t: Scalar, step: Scalar | None) -> Observables:
+        summary, lengths, _, _ = self._unravel(record)
+        known = self._system.sums(summary)
+
+        def sums(kind: Kind, power: int) -> Scalar:
+            return lengths[kind] if power == 0 and kind in lengths else known(kind, power)
+
+        return Observables(self._system.model.setting, sums, t, step)
+
+    def read(self, record: Record, obs: Observables, lead: Any) -> Readings:
+        summary, _, parts, modes = self._unravel(record)
+        statistics = {
+            name: jax.lax.complex(*pair) if jnp.iscomplexobj(self._profiles[name]) else pair[0]
+            for name, pair in parts.items()
+        }
+        statistics |= {} if self._probe is None else self._probe(obs)
+        return Readings.of(
+            obs, self._system.decide(summary, obs, lead).step_size, statistics, modes
+        )
+
+    def _snapshot(self, y: State, summary: Summary) -> _Snapshot:
+        setting, (_, weights, _, teacher) = self._system.model.setting, self._system.model.modes
+        rows = self._system.unpack(y)
+        ee, mean = rows["square"], rows.get("mean", jnp.zeros_like(teacher))
+        lengths = {"ee": dot(ee, jnp.ones_like(ee)), "es": dot(mean, teacher)}
+        moments = ee, mean * teacher, teacher**2
+        statistics = statistics_of(setting, self._profiles, moments)
+        parts = {name: (value.real, value.imag) for name, value in statistics.items()}
+        modes = iterate_moments(setting, *moments) / weights[:, None, None]
+        return _Snapshot(summary, lengths, parts, modes if self._with_modes else None)
