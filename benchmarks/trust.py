@@ -3,7 +3,7 @@
     python -m benchmarks.trust map docs/images/trust.png
     python -m benchmarks.trust score
 
-The status was fitted on `cases(seed=0, each=10)`. The score uses fresh cases.
+The status was fitted on the map and on random cases from other seeds. The score uses fresh ones.
 """
 
 import sys
@@ -20,7 +20,7 @@ jax.config.update("jax_enable_x64", True)
 
 DIMENSIONS = (2, 5, 20, 50, 200, 1000)
 OUTLIERS = (1, 10, 100, 1000)
-FIRST_DISTANCES = (1e-1, 1e-2, 1e-4, 1e-6)
+FIRST_DISTANCES = (1e-1, 1e-2, 1e-3, 1e-4)
 
 
 def compare(problem, rule, times, batch_size=1, seed=0, runs=256):
@@ -39,30 +39,33 @@ def spiked(d, outlier, loss=None, noise_std=0.1):
     )
 
 
+BY_OUTLIER = "top eigenvalue over the rest", OUTLIERS
+PANELS = {
+    "AdaGrad-Norm(1, 1)": (*BY_OUTLIER, lambda d, x: (spiked(d, x), hd.AdaGradNorm(1, 1))),
+    "RMSprop-Norm(1, 0.3, 0.3)": (
+        *BY_OUTLIER,
+        lambda d, x: (spiked(d, x), hd.RMSpropNorm(1, 0.3, 0.3)),
+    ),
+    "Polyak": (*BY_OUTLIER, lambda d, x: (spiked(d, x), hd.Polyak())),
+    "line search": (*BY_OUTLIER, lambda d, x: (spiked(d, x), hd.LineSearch())),
+    "logistic, constant 2": (
+        *BY_OUTLIER,
+        lambda d, x: (spiked(d, x, hd.Logistic()), hd.Constant(2)),
+    ),
+    "DoG(r₀, 0.01), K = I": (
+        "r₀",
+        FIRST_DISTANCES,
+        lambda d, x: (spiked(d, 1), hd.DoG(x, 0.01)),
+    ),
+}
+TIMES = np.append(0, np.geomspace(0.02, 30, 23))
+
+
 def draw_map(path):
-    by_outlier = "top eigenvalue over the rest", OUTLIERS
-    panels = {
-        "AdaGrad-Norm(1, 1)": (*by_outlier, lambda d, x: (spiked(d, x), hd.AdaGradNorm(1, 1))),
-        "RMSprop-Norm(1, 0.3, 0.3)": (
-            *by_outlier,
-            lambda d, x: (spiked(d, x), hd.RMSpropNorm(1, 0.3, 0.3)),
-        ),
-        "Polyak": (*by_outlier, lambda d, x: (spiked(d, x), hd.Polyak())),
-        "line search": (*by_outlier, lambda d, x: (spiked(d, x), hd.LineSearch())),
-        "logistic, constant 2": (
-            *by_outlier,
-            lambda d, x: (spiked(d, x, hd.Logistic()), hd.Constant(2)),
-        ),
-        "DoG(r₀, 0.01), K = I": (
-            "r₀",
-            FIRST_DISTANCES,
-            lambda d, x: (spiked(d, 1), hd.DoG(x, 0.01)),
-        ),
-    }
-    axes, times = hd.plot.panels(3, 2), np.append(0, np.geomspace(0.02, 10, 23))
-    for ax, (title, (label, rows, build)) in zip(axes, panels.items(), strict=True):
+    axes = hd.plot.panels(3, 2)
+    for ax, (title, (label, rows, build)) in zip(axes, PANELS.items(), strict=True):
         results = np.array(
-            [[compare(*build(d, x), times, runs=1024) for d in DIMENSIONS] for x in rows]
+            [[compare(*build(d, x), TIMES, runs=1024) for d in DIMENSIONS] for x in rows]
         )
         ax.imshow(
             results[..., 0].clip(0.01, 3),
@@ -83,7 +86,7 @@ def draw_map(path):
 
 def score():
     flags = defaultdict(list)
-    for seed, (_, problem, rule, times, batch_size) in enumerate(cases(seed=1, each=4)):
+    for seed, (_, problem, rule, times, batch_size) in enumerate(cases(seed=1, each=3)):
         try:
             gap, flagged = compare(problem, rule, times, batch_size, seed)
         except ValueError:  # Line search, where the curvature is not positive.

@@ -66,7 +66,8 @@ def draw(rng, loss, rule, batch):
         "dog": lambda: hd.DoG(first, log_uniform(rng, 0.003, 3)),
         "d_adaptation": lambda: hd.DAdaptation(first, log_uniform(rng, 0.003, 3)),
     }
-    last = np.clip(log_uniform(rng, 3, 40) / safe * d / batch, 20, 10_000)
+    patience = 5 if rule in ("dog", "d_adaptation") else 1  # These start slowly.
+    last = np.clip(patience * log_uniform(rng, 3, 40) / safe * d / batch, 20, 10_000 * patience)
     return problem, rules[rule](), np.append(0, np.geomspace(1, last, 23).round()) * batch / d
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from hdline.numerics import is_traced
+from hdline.numerics import is_double, is_traced
 
 Parameter = Any
 """A field that is given as any number or array, and held as an array of floats."""
@@ -44,6 +44,13 @@ def as_floats(value: Any, name: str = "a parameter") -> Array:
         return value
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
         return jax.device_put(_real(name, value).astype(dtype))
+
+
+def as_argument(value: Any) -> Any:
+    """The same for a checked value on its way into `jit`, which moves it to the device faster."""
+    if isinstance(value, jax.Array) or is_traced(value):
+        return as_floats(value)
+    return np.asarray(value, np.float64 if is_double() else np.float32)
 
 
 def _real(name: str, value: Any) -> np.ndarray:

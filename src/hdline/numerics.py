@@ -18,11 +18,11 @@ def is_traced(*trees: Any) -> bool:
 
 def epsilon() -> float:
     """The relative rounding error of JAX's current default float."""
-    return float(jnp.finfo(jnp.result_type(float)).eps)
+    return 2.0**-52 if is_double() else 2.0**-23
 
 
 def is_double() -> bool:
-    return jnp.result_type(float) == jnp.float64
+    return jax.enable_x64.value
 
 
 @jax.custom_jvp

@@ -8,11 +8,13 @@ from tests.helpers import standard_error
 TIMES = np.append(0, np.geomspace(0.02, 20, 15))
 ADAGRAD = hd.AdaGradNorm(0.3, 1.0)
 SPIKED = hd.problems.two_level(200, high=170, low=0.17, fraction=0.005, noise_std=0.1)
+OUTLIER = hd.problems.two_level(1000, high=100, low=1, fraction=0.001)
 SADDLE = hd.problems.isotropic(1000, loss=hd.PhaseRetrieval(), start_norm=1.0)
 CASES = {
     "tiny d": (hd.problems.isotropic(3), ADAGRAD, True),
     "dominant eigenvalue": (SPIKED, ADAGRAD, True),
-    "tiny r0": (hd.problems.isotropic(50), hd.DoG(1e-8, 0.01), True),
+    "tiny r0": (hd.problems.isotropic(50), hd.DoG(1e-2, 0.01), True),
+    "line search on an outlier": (OUTLIER, hd.LineSearch(), True),
     "saddle": (SADDLE, hd.Constant(0.5), True),
     "wide": (hd.problems.isotropic(200), ADAGRAD, False),
     "wide, from the optimum": (

@@ -6,7 +6,7 @@ import diffrax
 import jax.numpy as jnp
 import numpy as np
 
-from hdline.checks import Domain, as_floats, check_scalar, check_type, enforce
+from hdline.checks import Domain, as_argument, check_scalar, check_type, enforce
 from hdline.numerics import epsilon, is_double, is_traced
 from hdline.ode.integrate import Method
 from hdline.ode.solve import solve
@@ -76,8 +76,8 @@ def predict(
     curve, requirements = solve(
         Source(problem, chosen, batch_size, is_limit=problem.is_limit),
         rule,
-        as_floats(times),
-        Method(as_floats(rtol), solver, adjoint),
+        as_argument(times),
+        Method(as_argument(rtol), solver, adjoint),
         profiles,
         bool(modes),
         valid if is_traced(valid) else np.asarray(valid),
@@ -94,8 +94,8 @@ def observe(
     source = Source(
         problem, choose_modes(problem, batch_size), batch_size, is_limit=problem.is_limit
     )
-    method = Method(as_floats(default_rtol()))
-    curve, requirements = solve(source, rule, as_floats(times), method, {}, False, valid, probe)
+    method = Method(as_argument(default_rtol()))
+    curve, requirements = solve(source, rule, as_argument(times), method, {}, False, valid, probe)
     enforce(requirements)
     return curve.statistics
 

@@ -2,10 +2,12 @@
 
 The model ignores the spread between runs. That spread is large when few directions carry the
 gradient, and it matters when it feeds back, through an adaptive rule or a loss that is not
-quadratic. The exponents below are a logistic regression on the cases of `benchmarks/trust.py`,
-for an excess risk more than 25% off. docs/trust.md gives its hit rate on fresh cases.
+quadratic. The exponents below are logistic regressions, for an excess risk more than 25% off, on
+the map and random cases of `benchmarks/trust.py`. docs/trust.md gives their hit rate
+on fresh cases.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +20,18 @@ from hdline.ode.system import Summary, System
 
 _DEEPEST = 46.0
 """The e-folds of decay beyond which no accuracy is claimed."""
+
+# A time is doubted where a factor times these powers of the features exceeds one.
+_GENERAL = 5.5, {
+    "rank": -0.4, "batch": -0.25, "fall in risk": 1.7, "rise in noise": 1.9, "rise in γ": 1.0,
+    "load": 0.9, "kick": 0.3,
+}  # fmt: skip
+_RUNNING_MAXIMUM = 1.2, {
+    "rank": -0.26, "batch": -0.3, "fall in risk": 1.2, "rise in noise": 8.5, "rise in γ": 1.35,
+    "gain": 0.8, "first kick": 0.26,
+}  # fmt: skip
+_TOP_HEAVY = 0.014, {"rank": 0.94, "rank of K²": -2.17, "fall in risk": 3.2}
+"""For a rule that weighs the top of the spectrum as line search does."""
 
 
 class Symptoms(NamedTuple):
@@ -42,28 +56,40 @@ def is_exact(system: System) -> bool:
 
 def is_doubtful(system: System, start: Symptoms, now: Symptoms) -> Bool[Array, " times"]:
     model, setting = system.model, system.model.setting
-    # (Tr K)²/Tr K², the number of directions that carry the gradient noise.
-    rank = setting.dimension * ratio(model.fixed_sum("count", 1) ** 2, model.fixed_sum("count", 2))
+
+    def effective_rank(power: int) -> Array:
+        """The number of directions that carry K to this power."""
+        trace, square = (model.fixed_sum("count", p) for p in (power, 2 * power))
+        return jnp.maximum(setting.dimension * trace * ratio(trace, square), 1)
 
     def e_folds(larger: Array, smaller: Array) -> Array:
         return jnp.log(jnp.clip(ratio(larger, smaller), 1, jnp.exp(_DEEPEST)))
 
-    # How near one step comes to overshooting along the top eigenvector.
-    load = jnp.maximum(start.step_size * start.curvature, now.step_size * now.curvature)
-    load *= setting.eigenvalue_unit * model.coupling / 2
-    # How much a single gradient changes γ.
-    kick = e_folds(now.step_size_before, now.step_size)
-    doubt = (
-        5.5
-        * jnp.maximum(rank, 1) ** -0.4
-        * (1 + e_folds(start.excess_risk, now.excess_risk)) ** 1.7
-        * (1 + e_folds(now.fisher, start.fisher)) ** 1.9
-        * (1 + system.is_adaptive * e_folds(now.step_size, start.step_size))
-        * (1e-3 + load) ** 0.9
-        * (1e-3 + kick) ** 0.3
-        * setting.batch_size**-0.25
+    pull, first_pull = (
+        s.step_size * s.curvature * setting.eigenvalue_unit / 2 for s in (now, start)
     )
-    return (doubt > 1) | _starts_on_a_saddle(system, rank)
+    features = {
+        "rank": effective_rank(1),
+        "rank of K²": effective_rank(2),
+        "batch": setting.batch_size,
+        "fall in risk": 1 + e_folds(start.excess_risk, now.excess_risk),
+        "rise in noise": 1 + e_folds(now.fisher, start.fisher),
+        "rise in γ": 1 + system.is_adaptive * e_folds(now.step_size, start.step_size),
+        # γ over the limit's threshold, and over that of the top eigenvector alone.
+        "gain": 1e-2 + pull * model.fixed_sum("count", 1),
+        "load": 1e-3 + jnp.maximum(pull, first_pull) * model.coupling,
+        # How much a single gradient changes γ.
+        "kick": 1e-3 + e_folds(now.step_size_before, now.step_size),
+        "first kick": 1e-2 + e_folds(start.step_size_before, start.step_size),
+    }
+    laws = [_RUNNING_MAXIMUM if system.has_peak else _GENERAL]
+    laws += [_TOP_HEAVY] if ("ee", 3) in system.keys else []
+    doubtful = _starts_on_a_saddle(system, features["rank"])
+    for factor, exponents in laws:
+        doubtful |= sum(p * jnp.log(features[name]) for name, p in exponents.items()) > -math.log(
+            factor
+        )
+    return doubtful
 
 
 def _starts_on_a_saddle(system: System, rank: Array) -> Bool[Array, ""]:

@@ -11,7 +11,7 @@ from hdline.checks import (
     COUNT,
     NON_NEGATIVE,
     Requirements,
-    as_floats,
+    as_argument,
     check_parameters,
     check_scalar,
     check_times,
@@ -51,9 +51,9 @@ class Source(eqx.Module):
     def __init__(self, problem: Problem, modes: Modes, batch_size: Any, *, is_limit: bool) -> None:
         self.loss = problem.loss
         self.modes = modes
-        self.noise_std = as_floats(problem.noise_std)
-        self.d = None if problem.d is None else as_floats(problem.d)
-        self.batch_size = as_floats(batch_size)
+        self.noise_std = as_argument(problem.noise_std)
+        self.d = None if problem.d is None else as_argument(problem.d)
+        self.batch_size = as_argument(batch_size)
         self.is_limit = is_limit
         self.infinite = problem.infinite
 

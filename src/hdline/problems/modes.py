@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hdline.checks import FINITE, as_floats
-from hdline.numerics import is_traced
+from hdline.numerics import is_double, is_traced
 from hdline.problems.problem import Problem
 
 Statistics = Mapping[str, Callable[[Any], Any]]
@@ -63,7 +63,7 @@ def cached(problem: Problem, build: Callable[..., _T], *options: Any) -> _T:
     survive `tree_at` and go stale.
     """
     arrays = jax.tree.leaves((problem.eigenvalues, problem.teacher, problem.start, problem.weights))
-    key = (build, jnp.result_type(float), *options, *map(id, arrays))
+    key = (build, is_double(), *options, *map(id, arrays))
     if (known := _cache.get(key)) is not None:
         return known
     problem.check_arrays()
