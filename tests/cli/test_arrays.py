@@ -41,6 +41,7 @@ def test_a_lone_vector_needs_no_heading(tmp_path, text):
         ("eigenvalue,teacher\n1,2\n3,\n", "line 3 has '' in column 2"),
         ("eigenvalue,teacher\n1,5,2,5\n", "line 2 has 4 cells"),
         ("teacher\nn/a\n2\n", "line 2 has 'n/a'"),
+        ("teacher,start\n1,1\n#DIV/0!,2\n", "line 3 has '#DIV/0!'"),
         ("1.O\n2\n", "line 1 has '1.O'"),
         ("teacher\n1,234\n12\n", "decimals or thousands"),
         ("", "no row of numbers"),

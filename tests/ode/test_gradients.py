@@ -100,11 +100,30 @@ def test_eigenvalues_teacher_and_start_with_repeats_and_from_zero(loss, mode, ru
     assert_gradient_matches_differences(predict, (base.eigenvalues, base.teacher, start), mode)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode):
+SWITCHES = {
+    "declared": lambda at, late: hd.Schedule(lambda t: jnp.where(t < at, 0.5, late), jumps=at),
+    "where": lambda at, late: hd.Schedule(lambda t: jnp.where(t**2 < at**2, 0.5, late)),
+    "floor": lambda at, late: hd.Schedule(
+        lambda t: 0.5 + (late - 0.5) * jnp.floor(t / at).clip(0, 1)
+    ),
+    "search": lambda at, late: hd.Schedule(
+        lambda t: jnp.array([0.5, late])[jnp.searchsorted(jnp.array([at]), t)]
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("mode", "written"),
+    [
+        quick((mode, written), ("reverse", "where"), ("forward", "search"))
+        for mode in MODES
+        for written in SWITCHES
+    ],
+)
+def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
     def log_distance(x):
         switch, horizon, late, noise_std = x
-        rule = hd.Schedule(lambda t: jnp.where(t < switch, 0.5, late), jumps=switch)
+        rule = SWITCHES[written](switch, late)
         adjoint = diffrax.ForwardMode() if mode == "forward" else None
         problem = hd.problems.isotropic(noise_std=noise_std)
         curve = hd.predict(problem, rule, jnp.array([horizon, 1e8 * horizon]), adjoint=adjoint)
@@ -119,7 +138,7 @@ def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode):
 
     x = jnp.array([2.0, 5.0, 0.2, 0.3])
     gradient = (jax.jacfwd if mode == "forward" else jax.grad)(log_distance)(x)
-    np.testing.assert_allclose(gradient, jax.grad(closed_form)(x), rtol=1e-4)
+    np.testing.assert_allclose(gradient, jax.grad(closed_form)(x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("limit", [pytest.param(True, marks=SLOW), False])

@@ -13,6 +13,8 @@ _HEADINGS = {
 }
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")
+"""A spreadsheet's #N/A or #DIV/0! is a bad cell, whose row must not be dropped."""
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -66,19 +68,20 @@ def _read_table(path: Path, name: str) -> np.ndarray:
 def _split(text: str) -> list[Row]:
     """The non-empty rows, split at the separator that the last of them uses."""
     lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;"')]
-    data = [line for _, line in lines if not line.lstrip().startswith("#")] or [""]
+    data = [line for _, line in lines if not _COMMENT.match(line)] or [""]
     separator = next((mark for mark in "\t;|," if mark in data[-1]), " ")
     if separator == "," and any(_role(line) for line in data):
         separator = ";"  # Below a heading that stands alone, a comma is a decimal mark.
     rows = []
     for number, line in lines:
-        bare = line.lstrip("# ")
+        is_comment = _COMMENT.match(line)
+        bare = line.lstrip("# " if is_comment else " ")
         cells = next(csv.reader([bare], delimiter=separator, skipinitialspace=separator != "\t"))
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         # numpy.savetxt writes its heading as a comment.
-        if not line.lstrip().startswith("#") or (cells and all(map(_role, cells))):
+        if not is_comment or (cells and all(map(_role, cells))):
             rows.append((number, cells))
     return rows
 

@@ -133,9 +133,18 @@ def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> S
     return worst
 
 
+@final
+class _Controller(diffrax.PIDController):
+    def adapt_step_size(self, *arguments: Any, **options: Any) -> Any:
+        keep, t0, t1, *rest = super().adapt_step_size(*arguments, **options)
+        # A step cut short by a jump moves with that jump. If later steps were multiples of it,
+        # they would magnify that movement, and the solver's error with it.
+        return keep, t0, jax.lax.stop_gradient(t1), *rest
+
+
 def controller() -> diffrax.PIDController:
     """A step-size controller for errors that `Controlled` has already scaled."""
-    return diffrax.PIDController(rtol=0.0, atol=1.0, norm=_first)
+    return _Controller(rtol=0.0, atol=1.0, norm=_first)
 
 
 def _first(errors: Array) -> Scalar:

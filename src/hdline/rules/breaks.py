@@ -12,6 +12,7 @@ from hdline.numerics import Scalar, ratio
 _CELLS = 2**15
 """A pulse of 1e-4 of the horizon spans three cells."""
 _MAX_BREAKS = 256
+_DECISIONS = ("lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round")
 
 
 def find_breaks(schedule: Callable[[Scalar], Any], horizon: Scalar) -> Float[Array, " breaks"]:
@@ -42,6 +43,50 @@ def find_breaks(schedule: Callable[[Scalar], Any], horizon: Scalar) -> Float[Arr
         )
         return jnp.where(in_first, low, middle), jnp.where(in_first, middle, high)
 
-    halvings = jnp.finfo(jnp.result_type(float)).nmant + 8
-    _, times = jax.lax.fori_loop(0, halvings, halve, (width * cells, width * (cells + 1)))
-    return jnp.where(heights > 0, times, jnp.inf)
+    # Enough to end on neighbouring floats, even for a jump very early in the first cell.
+    halvings = jnp.finfo(jnp.result_type(float)).nmant + 32
+    low, high = jax.lax.fori_loop(0, halvings, halve, (width * cells, width * (cells + 1)))
+    return jnp.where(heights > 0, _with_gradients(schedule, low, high), jnp.inf)
+
+
+def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) -> Array:
+    """The times `high`, made to move with whatever the schedule compares t against.
+
+    A search has no derivative. But a jump is where some comparison inside the schedule flips, so
+    the implicit function theorem on that comparison gives one.
+    """
+    with jax.disable_jit():  # Inlines every nested function.
+        traced = jax.make_jaxpr(lambda t: schedule(t))(low[0])
+    tests = [
+        equation
+        for equation in traced.jaxpr.eqns
+        if equation.primitive.name in _DECISIONS
+        and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)  # pyright: ignore
+    ]
+    if not tests:
+        return high
+    exposed = traced.jaxpr.replace(
+        outvars=[v for test in tests for v in test.invars + test.outvars]
+    )
+
+    def margins_and_outcomes(t: Scalar) -> tuple[Array, Array]:
+        values, pairs = iter(jax.core.eval_jaxpr(exposed, traced.consts, t)), []
+        for test in tests:
+            sides = [next(values) for _ in test.invars]
+            pairs.append(jnp.broadcast_arrays(sides[0] - sum(sides[1:]), next(values)))
+        margins, outcomes = (
+            jnp.hstack([x.ravel() for x in part]) for part in zip(*pairs, strict=True)
+        )
+        return margins, outcomes
+
+    def moving(low: Scalar, high: Scalar) -> Scalar:
+        margins, slopes, after = jax.jvp(
+            margins_and_outcomes, (high,), (jnp.ones(()),), has_aux=True
+        )
+        slopes = jax.lax.stop_gradient(slopes)
+        flips = (after != margins_and_outcomes(low)[1]) & (slopes != 0) & jnp.isfinite(margins)
+        i = jnp.argmax(flips)
+        margin, slope = jnp.where(flips[i], margins[i], 0), jnp.where(flips[i], slopes[i], 1)
+        return high - (margin - jax.lax.stop_gradient(margin)) / slope
+
+    return jax.vmap(moving)(low, high)

@@ -47,8 +47,7 @@ def as_function(fn: Any) -> Callable[[Scalar], Any]:
 class Schedule(AbstractSchedule):
     """γ = fn(t), for any JAX function.
 
-    Its jumps and pulses are found by scanning it. Give the times of `jumps` to skip the scan, or
-    to differentiate with respect to them.
+    Its jumps and pulses are found by scanning it. Give the times of `jumps` to skip the scan.
     """
 
     fn: Callable[[Scalar], Any] = eqx.field(converter=as_function)
