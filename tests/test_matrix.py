@@ -112,6 +112,7 @@ def test_single_runs_approach_the_limit_like_one_over_root_d():
         (hd.problems.isotropic(10), hd.RMSpropNorm(1, 1, 11), "at most d/B"),
         (hd.problems.isotropic(), hd.schedules.FromOptax(lambda step: 0.1), "has no steps"),
         (hd.problems.isotropic(), hd.Schedule(lambda t: 1 - t), "negative"),
+        (hd.problems.isotropic(), hd.Schedule(lambda t: t**-0.5), "infinite"),
         (hd.problems.isotropic(9), hd.Schedule(lambda t: abs(t - 1) - 0.2), "negative"),
         (hd.problems.isotropic(loss=hd.PhaseRetrieval()), hd.Polyak(), "no gradient at X = 0"),
         (

@@ -9,6 +9,7 @@ from scipy.integrate import quad
 
 import hdline as hd
 from hdline import schedules
+from tests.reference import Reference
 
 ISOTROPIC = hd.problems.isotropic()
 CASES = [
@@ -75,12 +76,36 @@ def test_an_optax_schedule_keeps_its_own_units_in_both_engines():
         np.testing.assert_allclose(learning_rate, rates(steps), rtol=1e-6)
 
 
+def test_a_schedule_that_changes_at_every_step_is_followed_or_refused():
+    rates = np.where(np.arange(4001) % 10 == 0, 0.012, 0.001)
+    rule = schedules.FromOptax(lambda count: jnp.asarray(rates)[count])
+    problem = hd.problems.isotropic(200)
+    exact = np.prod(1 - 2 * rates[:1200] + 202 * rates[:1200] ** 2) / 2
+    assert hd.predict(problem, rule, [6.0]).risk[0] == pytest.approx(exact, rel=2e-3)
+    with pytest.raises(ValueError, match="more large jumps"):
+        hd.predict(problem, rule, [20.0])
+
+
+def test_a_fractional_power_may_end_at_zero():
+    arguments = hd.problems.isotropic(100), hd.Schedule(lambda t: (1 - t / 20) ** 1.5), [20.0]
+    curve, runs = hd.predict(*arguments), hd.simulate(*arguments, key=jax.random.key(0))
+    assert curve.risk[0] == pytest.approx(Reference(*arguments[:2]).ode([20.0])[0, 0], rel=1e-5)
+    np.testing.assert_allclose([curve.step_size, runs.step_size[0]], 0, atol=1e-20)
+
+
+def test_the_last_step_size_of_a_run_is_checked_too():
+    rule = hd.Schedule(lambda t: 0.95 - t)
+    runs = hd.simulate(hd.problems.isotropic(10), rule, [1.0], key=jax.random.key(0))
+    assert np.all(runs.status == hd.Status.invalid)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: schedules.Piecewise([1.0], [1.0]), "one more of values"),
         (lambda: schedules.Piecewise([1, 2, 3], [2, 1]), "switch_times must be sorted"),
         (lambda: schedules.Cosine(1.0, -1.0), "duration must be positive"),
+        (lambda: schedules.Warmup(hd.Polyak(), 1.0), "function of t, not Polyak"),
         (lambda: hd.Schedule(0.1), "must be a function"),
     ],
 )

@@ -55,3 +55,9 @@ def test_a_distance_rule_asks_for_the_parameters():
     optimiser = hd.to_optax(hd.DoG(0.1, 1.0))
     with pytest.raises(ValueError, match="needs the parameters"):
         optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)))
+
+
+def test_a_negative_rate_never_climbs():
+    optimiser = hd.to_optax(hd.Schedule(lambda t: t - 1))
+    updates, _ = optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)))
+    np.testing.assert_array_equal(updates, 0)

@@ -80,7 +80,7 @@ def check_scalar(name: str, value: Any, domain: Domain) -> Array | bool:
     if np.ndim(value) != 0:
         raise ValueError(
             f"{name} must be a single number, but it has shape {np.shape(value)}. "
-            "To try several values, use jax.vmap."
+            "In Python, jax.vmap tries several at once."
         )
     return check(name, value, domain)
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from hdline.checks import NON_NEGATIVE, Parameter, check_count, check_sorted, parameter
-from hdline.numerics import Scalar, ratio
+from hdline.numerics import Scalar, epsilon, ratio
 from hdline.observables import Observables, Setting
 from hdline.rules import AbstractRule, AbstractSchedule, Constant, Schedule
 from hdline.rules.breaks import find_breaks
@@ -100,6 +101,8 @@ class WarmupStableDecay(AbstractSchedule):
 def _as_schedule(schedule: Any) -> AbstractSchedule:
     if isinstance(schedule, AbstractSchedule):
         return schedule
+    if isinstance(schedule, AbstractRule):
+        raise TypeError(f"Warmup needs a number or a function of t, not {type(schedule).__name__}.")
     return Schedule(schedule) if callable(schedule) else Constant(schedule)
 
 
@@ -186,7 +189,21 @@ class FromOptax(AbstractRule):
     schedule: Callable[[Scalar], Any] = eqx.field(converter=as_function)
 
     def choose(self, state: Any, peak: Any, obs: Observables) -> Scalar:
-        return self.schedule(obs.step) / obs.setting.step_length
+        return self._learning_rate(obs.step) / obs.setting.step_length
 
     def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
-        return find_breaks(lambda t: self.schedule(t / setting.step_length), horizon)
+        return find_breaks(lambda t: self._learning_rate(t / setting.step_length), horizon)
+
+    def _learning_rate(self, step: Scalar) -> Scalar:
+        """The schedule sees whole counts. Between them, a trend is followed and a jump is kept."""
+        count = jnp.floor(jax.lax.stop_gradient(step) * (1 + 4 * epsilon()))
+        stride = jnp.ceil(1e-4 * count + 0.5)  # Wide enough for the trend to outweigh rounding.
+        before, now, after = (
+            self.schedule(jnp.maximum(count + offset, 0).astype(int))
+            for offset in (-stride, 0, stride)
+        )
+        behind, ahead = jnp.nan_to_num(now - before), jnp.nan_to_num(after - now)
+        trend = jnp.where(abs(behind) < abs(ahead), behind, ahead) * (
+            jnp.sign(behind) == jnp.sign(ahead)
+        )
+        return now + (step - count) * trend / stride

@@ -74,7 +74,7 @@ def to_optax(
         # The summed gradient is B times the mean one, so ‖g‖²/(Bd) is Δ times the mean's norm².
         grad_power = length * _norm_sq(updates)
         decision = decide(rule, state.accumulators.value, state.peak, obs, grad_power, length)
-        learning_rate = decision.step_size * length
+        learning_rate = jnp.maximum(decision.step_size, 0) * length
         accumulators = state.accumulators.add(optax.tree.scale(length, decision.rate))
         updates = jax.tree.map(lambda g: (-learning_rate * g).astype(g.dtype), updates)
         step = state.step.add(1.0)

@@ -156,6 +156,21 @@ def test_a_bound_is_reached_and_reported(bound, edge):
     assert tuned.rule.step_size == pytest.approx(edge, rel=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("frozen", "rule"), [("eta", hd.AdaGradNorm(1, 1e5)), ("b", hd.AdaGradNorm(1e7, 1))]
+)
+def test_a_huge_frozen_field_makes_adagrad_the_best_constant(frozen, rule):
+    tuned = hd.tune(NOISY, rule, 20.0, frozen=[frozen])
+    assert tuned.value == pytest.approx(np.log(constant_excess(RATES, 20.0).min()), abs=1e-3)
+
+
+def test_a_problem_at_its_floor_does_not_pull_on_the_others():
+    alone, together = (hd.tune(p, hd.Constant(1.0), 1e3) for p in (NOISY, [NOISY, QUIET]))
+    just_enough = 1 - np.sqrt(1 - np.log(1e20) / 1e3)
+    assert alone.rule.step_size < just_enough
+    assert together.rule.step_size == pytest.approx(just_enough, rel=1e-2)
+
+
 def test_a_frozen_field_stays():
     tuned = hd.tune(NOISY, hd.AdaGradNorm(7.0, 1.0), 20.0, frozen=["b"])
     nearby = [
@@ -227,6 +242,8 @@ def test_tuning_in_single_precision(single_precision):
         ({"objective": "time_to_target", "target": 3.0}, "below the initial excess risk"),
         ({"horizon": 0.0}, "horizon must be positive"),
         ({"problem": hd.problems.isotropic(2), "horizon": 0.1}, "at least one step"),
+        ({"problem": hd.problems.isotropic(teacher_norm=0)}, "nothing to tune"),
+        ({"frozen": ["step_size"], "bounds": {"step_size": (1, 2)}}, "both frozen and bounded"),
         ({"problem": []}, "non-empty"),
     ],
 )

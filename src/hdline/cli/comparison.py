@@ -1,5 +1,6 @@
 """A prediction beside real runs, as a table and as a few lines of text."""
 
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -54,10 +55,10 @@ class Comparison(NamedTuple):
         prediction, runs = self
         end = f"at t = {np.asarray(prediction.t)[-1]:g}"
         if prediction.steps is not None:
-            end += f", after {np.asarray(prediction.steps)[-1]:,.0f} steps"
+            end += f", step {np.asarray(prediction.steps)[-1]:,.0f}"
         heading = f"{'':<19}{'predicted':>12}"
         if runs is not None:
-            heading += f"{f'SGD, {len(runs.risk)} runs':>16}{'gap':>12}{'standard error':>16}"
+            heading += f"{f'SGD, n = {len(runs.risk)}':>16}{'gap':>12}{'standard error':>16}"
         lines = [end, heading]
         for name, title in _SUMMARISED.items():
             predicted = float(np.asarray(getattr(prediction, name))[-1])
@@ -65,6 +66,7 @@ class Comparison(NamedTuple):
             if runs is not None:
                 mean, error = map(float, _mean_and_error(np.asarray(getattr(runs, name))[:, -1]))
                 line += f"{mean:>16.6g}{predicted - mean:>+12.2g}{error:>16.2g}"
+                line = re.sub(r".nan", "   -", line)
             lines.append(line)
         for title, curve in (("prediction", prediction), ("runs", runs)):
             if curve is not None and not np.all(np.asarray(curve.ok)):

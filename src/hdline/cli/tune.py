@@ -67,7 +67,7 @@ def _settings(best: Tuned, settings: Config) -> str:
     step = None if d is None else settings.sgd.batch_size / d
     rows = [("field", "value", "within 5% of the best", "in a training loop")]
     for name, value, metadata in parameters(best.rule):
-        interval = " to ".join(map(brief, ranges[name])) if name in ranges else "frozen"
+        interval = " to ".join(map(brief, ranges[name])) if name in ranges else ""
         interval = "" if value.ndim else interval
         in_loop = "" if step is None else _in_training_units(value, metadata["unit"], step)
         rows.append((name, brief(value), interval, in_loop))

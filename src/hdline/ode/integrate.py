@@ -20,6 +20,10 @@ DISCRETE_STEPS = 1024
 _BLOCK = 64
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
+_TOO_MANY_JUMPS = (
+    "The schedule has more large jumps than a scan can list. "
+    "Give their times to Schedule(fn, jumps=…), or use simulate."
+)
 
 Record = Callable[[State, Summary], Array]
 """What to keep of the state at a save time, as a vector."""
@@ -70,7 +74,10 @@ def solve_ode(
 ) -> tuple[Array, State, Requirements]:
     """A record at each time, infinite if the solver stopped short; the last state; what held."""
     stops = system.rule.breaks(times[-1], system.model.setting)
+    listed = {}
     if stops is not None:
+        can_follow = ~jnp.any(jnp.isnan(stops)) | (times[-1] == t0)
+        listed, times = {_TOO_MANY_JUMPS: can_follow}, jnp.where(can_follow, times, t0)
         stops = jnp.where(stops < times[-1], stops, jnp.finfo(times.dtype).max / 2)
     steps_to = None if method.solver is None else times  # Most interpolants are too coarse.
     control: Any = controller()
@@ -102,7 +109,7 @@ def solve_ode(
     summary = system.summarise(y)
     excused = system.has_blown_up(summary) | (times[-1] == t0)
     met = {name: held | excused for name, held in system.requirements(t, summary).items()}
-    return solution.ys[0], y, met
+    return solution.ys[0], y, met | listed
 
 
 def _derivative(t: Any, y: State, system: System) -> State:

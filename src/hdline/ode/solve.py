@@ -88,7 +88,7 @@ def _integrate(
             jnp.where(is_early, steps, later / setting.step_length),
             jnp.where(is_early, 1.0, 0.5),
         )
-    return saves, y, {name: met[name] & later_met[name] for name in met}
+    return saves, y, {name: held & met.get(name, True) for name, held in later_met.items()}
 
 
 def _read(system: System, recorder: Recorder, saves: _Saves) -> tuple[Readings, Bool[Array, ""]]:

@@ -88,10 +88,10 @@ def is_at_peak(watched: Scalar, peak: Scalar) -> Array:
 
 def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> Requirements:
     """The rule's own requirements, and the one that all rules share."""
-    message = f"{type(rule).__name__} gave a step size that is negative or not a number."
+    message = f"{type(rule).__name__} gave a step size that is negative, infinite or not a number."
     # A schedule that ends at zero may round to just below it.
     is_positive = step_size * obs.setting.eigenvalue_unit >= -1e3 * epsilon()
-    return {**rule.requirements(obs), message: is_positive}
+    return {**rule.requirements(obs), message: is_positive & (step_size < jnp.inf)}
 
 
 def sums_read(setting: Setting, read: Callable[[Observables], Any]) -> set[tuple[Kind, int]]:

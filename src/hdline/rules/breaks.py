@@ -5,18 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import eval_jaxpr
 from jaxtyping import Array, Float
 
 from hdline.numerics import Scalar, ratio
 
-_CELLS = 2**15
-"""A pulse of 1e-4 of the horizon spans three cells."""
+_CELLS = 32_771
+"""A pulse of 1e-4 of the horizon spans three cells. A prime, so as not to alias with a period."""
 _MAX_BREAKS = 256
 _DECISIONS = ("lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round")
 
 
 def find_breaks(schedule: Callable[[Scalar], Any], horizon: Scalar) -> Float[Array, " breaks"]:
-    """The times of the roughest spots, each exact if it is a jump. Spare entries are infinite."""
+    """The times of the roughest spots, each exact if it is a jump.
+
+    Spare entries are infinite. If there are too many large jumps to list, all are NaN.
+    """
 
     def values(times: Array) -> Array:
         return jax.lax.stop_gradient(jnp.asarray(jax.vmap(schedule)(times), float))
@@ -46,7 +50,9 @@ def find_breaks(schedule: Callable[[Scalar], Any], horizon: Scalar) -> Float[Arr
     # Enough to end on neighbouring floats, even for a jump very early in the first cell.
     halvings = jnp.finfo(jnp.result_type(float)).nmant + 32
     low, high = jax.lax.fori_loop(0, halvings, halve, (width * cells, width * (cells + 1)))
-    return jnp.where(heights > 0, _with_gradients(schedule, low, high), jnp.inf)
+    times = jnp.where(heights > 0, _with_gradients(schedule, low, high), jnp.inf)
+    large = jnp.sum(is_peak & (roughness > 0.01 * jnp.nanmax(on_grid)))
+    return jnp.where(large > _MAX_BREAKS, jnp.nan, times)
 
 
 def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) -> Array:
@@ -70,7 +76,7 @@ def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) 
     )
 
     def margins_and_outcomes(t: Scalar) -> tuple[Array, Array]:
-        values, pairs = iter(jax.core.eval_jaxpr(exposed, traced.consts, t)), []
+        values, pairs = iter(eval_jaxpr(exposed, traced.consts, t)), []
         for test in tests:
             sides = [next(values) for _ in test.invars]
             pairs.append(jnp.broadcast_arrays(sides[0] - sum(sides[1:]), next(values)))

@@ -6,10 +6,11 @@ from typing import Any, final
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hdline.checks import NON_NEGATIVE, Parameter, as_floats, parameter
-from hdline.numerics import Scalar
+from hdline.numerics import Scalar, epsilon
 from hdline.observables import Observables, Setting
 from hdline.rules.base import AbstractRule
 from hdline.rules.breaks import find_breaks
@@ -56,7 +57,8 @@ class Schedule(AbstractSchedule):
     )
 
     def __call__(self, t: Scalar) -> Scalar:
-        return self.fn(t)
+        # At t = T, the base of (1 − t/T)**1.5 can round to just below zero.
+        return self.fn(jnp.where(jnp.isnan(self.fn(t)), (1 - 4 * epsilon()) * t, t))
 
     def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
         if self.jumps is not None:

@@ -56,6 +56,8 @@ def advance(trainer: Trainer, run: Run, saves: Saves, first: Array, stop: Array)
             run, i, reached = carry
             offset = saves.offsets[i]
             state = jax.lax.fori_loop(reached, offset, step, run.state)
+            # The step itself may never be taken, but its step size is reported.
+            state = state._replace(valid=step(offset, state).valid)
             reading = trainer.read(state, step_at(offset), _at(samples, offset))
             readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), run.readings, reading)
             blown_up = run.blown_up.at[i].set(trainer.has_blown_up(state))

@@ -42,12 +42,14 @@ class AbstractObjective(eqx.Module):
 @final
 class FinalRisk(AbstractObjective):
     description: ClassVar[str] = "log of the final excess risk"
+    floor: Scalar = eqx.field(converter=as_floats, default=-np.inf)
+    """Lower scores are not accurate, so a problem that is there must not pull on the others."""
 
     def times(self, horizon: float) -> np.ndarray:
         return np.array([horizon])
 
     def score(self, curve: Curve) -> Scalar:
-        return _log(curve.excess_risk[-1])
+        return jnp.maximum(_log(curve.excess_risk[-1]), self.floor)
 
 
 @final

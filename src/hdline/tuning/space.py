@@ -94,6 +94,12 @@ class Space:
             if str(name) not in known:
                 choices = f"Its fields are {', '.join(known)}." if known else "It has none."
                 raise ValueError(f"{type(rule).__name__} has no field {name!r}. {choices}")
+        if both := set(frozen) & set(bounds):
+            raise ValueError(f"{both.pop()!r} cannot be both frozen and bounded.")
+        pinned = {
+            metadata["unit"]: value for name, (value, metadata) in known.items() if name in frozen
+        }
+        ranges = _likely_ranges(scales, horizon, pinned)
         fields, boxes, self._likely, self.bounded = [], [], [], {}
         for name, (value, metadata) in known.items():
             if name in frozen or not metadata["tunable"]:
@@ -101,7 +107,7 @@ class Space:
             domain = metadata["domain"]
             logarithmic = domain in (POSITIVE, NON_NEGATIVE, FRACTION)
             field = Field(name, value.shape, metadata["unit"], logarithmic)
-            likely = field.encode(_likely_range(field, np.asarray(value), scales, horizon))
+            likely = field.encode(ranges.get(field.unit, _around(field, np.asarray(value))))
             limits = _limits(field, bounds.get(name), 1.0 if domain is FRACTION else np.inf)
             margin = _BEYOND_STARTS if logarithmic else 100 * np.ptp(likely)
             likely = _moved_inside(likely, limits)
@@ -137,21 +143,30 @@ class Space:
         return np.vstack([self.given, np.clip(np.hstack(columns), self.low, self.high)])
 
 
-def _likely_range(
-    field: Field, value: np.ndarray, scales: Sequence[Scales], horizon: float
-) -> np.ndarray:
+def _likely_ranges(
+    scales: Sequence[Scales], horizon: float, pinned: Mapping[str | None, Any]
+) -> dict[str | None, np.ndarray]:
+    """Where good values of each unit usually lie. `pinned` holds the frozen fields by unit."""
     step_size, distance, _ = np.array(scales, float).T
-    slowest = min(1e-2, 1 / horizon)
+    steps = [min(1e-2, 1 / horizon) * step_size, 4 * step_size]
+    distances = [distance / 50, 50 * distance]
+    gradients = [distance / step_size / 50, 200 * distance / step_size]
+    # A step size is a distance over a gradient, so freezing either moves the other's range.
+    if "distance" in pinned:
+        gradients += [np.max(np.asarray(pinned["distance"])) / step for step in steps]
+    if "gradient" in pinned:
+        distances += [np.max(np.asarray(pinned["gradient"])) * step for step in steps]
     ranges = {
-        "step_size": (slowest * step_size, 4 * step_size),
-        "distance": (distance / 50, 50 * distance),
-        "gradient": (distance / step_size / 50, 200 * distance / step_size),
-        "time": (horizon / 100, 1.5 * horizon),
-        "rate": (0.1 / horizon, 3.0),
+        "step_size": steps,
+        "distance": distances,
+        "gradient": gradients,
+        "time": [horizon / 100, 1.5 * horizon],
+        "rate": [0.1 / horizon, 3.0],
     }
-    if field.unit in ranges:
-        low, high = ranges[field.unit]
-        return np.array([np.min(low), np.max(high)])
+    return {unit: np.array([np.min(values), np.max(values)]) for unit, values in ranges.items()}
+
+
+def _around(field: Field, value: np.ndarray) -> np.ndarray:
     size = np.abs(value).max() or 1.0
     return size * np.array([1 / 30, 30] if field.is_logarithmic else [-3, 3])
 

@@ -70,11 +70,13 @@ def tune(
                 f"but it is {target:g}."
             )
         depths = [max(1e-20 if is_double() else 1e-8, 1e4 * p.loss.resolution) for p in problems]
-        with np.errstate(divide="ignore"):
-            floors = np.log(tuner.initial_risks * depths)
-        at_floor = tuner.optimise(
-            [goal] * len(problems), floors if isinstance(goal, FinalRisk) else None
-        )
+        if not tuner.initial_risks.any():
+            raise ValueError("The start is already the optimum, so there is nothing to tune.")
+        floors = np.log(np.maximum(tuner.initial_risks * depths, 1e-300))
+        if isinstance(goal, FinalRisk):
+            at_floor = tuner.optimise([FinalRisk(floor - 0.01) for floor in floors], floors)
+        else:
+            at_floor = tuner.optimise([goal] * len(problems), None)
         if at_floor:
             tuner.optimise([TimeToTarget(as_floats(floor)) for floor in floors], None)
         return tuner.report(at_floor, ranges)

@@ -62,7 +62,10 @@ class Tuner:
         order = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
         if not len(order):
             self._curves(self._candidates[1], [self._horizon])  # Raises if it can say why.
-            raise ValueError("Every setting tried diverges. Widen the bounds, or unfreeze a field.")
+            raise ValueError(
+                "Every setting tried diverges, or its objective is not finite. "
+                "Widen the bounds, unfreeze a field, or check the objective."
+            )
         starts, unit = self._candidates[order[:STARTS]], 1.0
         if isinstance(goals[0], OwnObjective):  # It has no natural scale, so take the scan's.
             unit = min(np.ptp(scores[order[:4]]), abs(scores[order[0]])) or 1.0
@@ -103,7 +106,7 @@ class Tuner:
             objective = "time to reach the floor of accuracy"
             notes.append("the final risk reaches the floor of accuracy, so that time was minimised")
         if isinstance(landscape.objective, TimeToTarget) and each.max() > np.log(self._horizon):
-            value, converged = np.inf, False
+            value, converged, ranges = np.inf, False, False
             notes[0] = "no setting reaches the target within the horizon; this one comes closest"
         if status != Status.ok:
             notes.append(Status[status])
