@@ -69,6 +69,14 @@ def test_any_diffrax_solver_agrees(solver):
     assert_curves_close(hd.predict(*arguments, solver=solver), hd.predict(*arguments), 1e-5)
 
 
+@pytest.mark.slow
+def test_another_solver_keeps_the_running_maximum_too():
+    arguments = random_problem(8, noise_std=0.2).limit(), hd.DoG(0.1, 0.1), [0, 1, 1, 3, 30]
+    assert_curves_close(
+        hd.predict(*arguments, solver=diffrax.Tsit5()), hd.predict(*arguments), 1e-4
+    )
+
+
 def test_a_solver_without_an_error_estimate_is_given_one():
     times = np.array([0.5, 1.0])
     curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), times, solver=diffrax.Euler())

@@ -11,7 +11,7 @@ import optimistix
 from jaxtyping import Array
 
 from hdline.numerics import Scalar, dot, epsilon, is_double, ratio, root
-from hdline.ode.system import State, System
+from hdline.ode.system import State, Summary, System
 
 _STRICTNESS = 10
 _PEAK_SAMPLES = 16
@@ -67,8 +67,10 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
         tolerance = self.rtol + at_floor * jnp.sqrt(self.rtol)
         excess = _relative_error(system, before, after, error) / tolerance
         if args.has_peak:
-            path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
-            peak, corner = _peak_and_corner(args, path, t0, t1, y0, y1)
+            # Interpolation is linear, so it can work on summaries in place of whole states.
+            summarise = jnp.vectorize(args.summarise, signature="(n)->(r)")
+            path = self.solver.interpolation_cls(t0=t0, t1=t1, **jax.tree.map(summarise, dense))
+            peak, corner = _peak_and_corner(args, path, t0, t1, summarise(y0), summarise(y1))
             excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
             y1 = y1.at[-1].set(peak)
         # A step that rounding cannot shorten has to do.
@@ -79,7 +81,7 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
 
 
 def _peak_and_corner(
-    system: System, path: Any, t0: Scalar, t1: Scalar, y0: State, y1: State
+    system: System, path: Any, t0: Scalar, t1: Scalar, y0: Summary, y1: Summary
 ) -> tuple[Scalar, Scalar]:
     """The running maximum after a step, and the relative size of any corner that the step cut."""
     times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES

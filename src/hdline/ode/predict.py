@@ -108,7 +108,7 @@ def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
 
 
 def default_rtol() -> float:
-    return 1e-6 if is_double() else 1e-4
+    return 1e-6 if is_double() else 3e-5
 
 
 def choose_modes(

@@ -120,7 +120,7 @@ class System(eqx.Module):
         rows = [{"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows]
         accumulators = ravel_pytree(self.rule.init())[0].astype(float) / self.accumulator_units
         y = jnp.concatenate([*rows, accumulators, jnp.zeros(int(self.has_peak))])
-        return y.at[-1].set(self.watched(jnp.zeros(()), y)) if self.has_peak else y
+        return y.at[-1].set(self.watched(jnp.zeros(()), self.summarise(y))) if self.has_peak else y
 
     def unpack(self, y: State) -> dict[str, Array]:
         n = self.model.modes.eigenvalues.size
@@ -143,15 +143,14 @@ class System(eqx.Module):
     def observe(self, t: Scalar, summary: Summary, step: Scalar | None = None) -> Observables:
         return Observables(self.model.setting, self.sums(summary), t, step)
 
-    def watched(self, t: Scalar, y: State) -> Scalar:
-        summary = self.summarise(y)
+    def watched(self, t: Scalar, summary: Summary) -> Scalar:
         watched = self.rule.watch(self._accumulators(summary), self.observe(t, summary))
         assert watched is not None
         return watched
 
-    def follows_watched(self, t: Scalar, y: State) -> Bool[Array, ""]:
+    def follows_watched(self, t: Scalar, summary: Summary) -> Bool[Array, ""]:
         """Whether the watched quantity is at its running maximum, and γ responds to it."""
-        summary, watched = self.summarise(y), self.watched(t, y)
+        watched = self.watched(t, summary)
         state, obs = self._accumulators(summary), self.observe(t, summary)
         _, slope = jax.jvp(lambda p: self.rule.choose(state, p, obs), (watched,), (jnp.ones(()),))
         return is_at_peak(watched, summary[-1]) & (slope != 0)
