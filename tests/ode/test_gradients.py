@@ -20,7 +20,8 @@ RULES = {
     "d_adaptation": hd.DAdaptation(0.3, 0.7),
     "constant": hd.Constant(0.6),
     "piecewise": schedules.Piecewise([0.9, 0.3, 0.6], [4.1, 6.2]),
-    "warmup_stable_decay": schedules.WarmupStableDecay(0.9, 1.1, 3.0, 2.7, 0.1),
+    # The warm-up ends between two steps. On one, the curve has a corner and no gradient.
+    "warmup_stable_decay": schedules.WarmupStableDecay(0.9, 1.101, 3.0, 2.7, 0.1),
     "warm_cosine": schedules.Warmup(schedules.Cosine(0.9, 7.1, 0.1), 3.3),
     "power_decay": schedules.PowerDecay(0.9, 2.0, 0.7),
     "free_form": schedules.FreeForm([0.5, 0.9, 0.7, 0.2], 7.5),

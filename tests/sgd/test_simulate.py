@@ -134,13 +134,16 @@ def test_memory_does_not_grow_with_the_steps():
     assert memory(1e9) < 2 * memory(1e2)
 
 
-def test_ctrl_c_stops_the_workers_and_progress_is_shown(capsys):
+def test_ctrl_c_stops_the_workers_and_progress_is_shown(capsys, request):
+    # A process started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     problem = random_problem(500)
     hd.simulate(problem, RULE, [1.0], key=KEY, runs=2)
     before = set(threading.enumerate())
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        hd.simulate(problem, RULE, [1e7], key=KEY, runs=2, progress=True)
+        hd.simulate(problem, RULE, [1e5], key=KEY, runs=2, progress=True)
     workers = [t for t in set(threading.enumerate()) - before if not t.daemon]
     for worker in workers:
         worker.join(30)

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from hdline.checks import Requirements
-from hdline.numerics import Scalar, dot, ratio
+from hdline.numerics import Scalar, dot, is_double, ratio
 from hdline.observables import Kind, Observables, Sums
 from hdline.ode.jacobian import Jacobian
 from hdline.problems.model import Model
@@ -224,9 +224,13 @@ class System(eqx.Module):
         def pull(error: Array, overlap: Array | float) -> Array:
             return -gamma * lam * (alpha * error + beta * overlap)
 
-        rates = {"square": 2 * (pull(square, cross) + hold * square) + gamma**2 * power}
+        # Held that way alone, the slowest mode is neutral, and in single precision a long step
+        # would be singular. Spreading a little of the growth evenly damps it.
+        spread = 0.0 if is_double() else 0.1
+        held = (1 - spread) * square + spread * live * weights
+        rates = {"square": 2 * (pull(square, cross) + hold * held) + gamma**2 * power}
         if "mean" in rows:
-            rates["mean"] = pull(rows["mean"], teacher) + hold * rows["mean"]
+            rates["mean"] = pull(rows["mean"], teacher) + (1 - spread) * hold * rows["mean"]
         if "moved" in rows:
             shift = rows["shift"]
             rates["shift"] = pull(shift + start, teacher)
