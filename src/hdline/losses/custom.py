@@ -177,6 +177,9 @@ class CustomLoss(AbstractLoss):
         u_squared = u**2 - jnp.sum(u_weights * u**2)
         # Derivatives in the gap and the label first, and then in the error and the target.
         alpha, j_ee = slope_v.sum() / spread, square_vv.sum() / spread**2
+        if self.residual_only:
+            # Exactly at the optimum, f′ can round to zero on every node.
+            alpha = jnp.where(square.sum() == 0, jax.hessian(self.f)(*jnp.zeros(3)), alpha)
         in_y = (jnp.sum(slope * u) - lean * alpha) / size
         j_dy = (jnp.sum(square_v * u) / spread - lean * j_ee) / size
         j_yy = (jnp.sum(square * u_squared) - lean**2 * j_ee - 2 * lean * size * j_dy) / size**2
