@@ -1,9 +1,9 @@
 """A learning problem on Gaussian data."""
 
-import copy
 from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -127,7 +127,8 @@ class Problem(eqx.Module):
 
     def limit(self) -> "Problem":
         """The same problem without its terms in 1/d, for which `predict` gives the paper's ODE."""
-        limit = copy.copy(self)
+        # Equinox would hold on to a `copy.copy` for ever, as a module still being built.
+        limit = jax.tree.map(lambda leaf: leaf, self)
         object.__setattr__(limit, "is_limit", True)
         return limit
 
