@@ -12,6 +12,7 @@ from .losses import PhaseRetrieval as PhaseRetrieval
 from .observables import Gaussian as Gaussian
 from .observables import Observables as Observables
 from .ode.predict import predict as predict
+from .problems import DataProblem as DataProblem
 from .problems import Problem as Problem
 from .results import Curve as Curve
 from .results import Status as Status

@@ -43,7 +43,7 @@ def as_floats(value: Any, name: str = "a parameter") -> Array:
     if isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type:
         return value
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-        return jax.device_put(_real(name, value).astype(dtype))
+        return jax.device_put(as_real(name, value).astype(dtype))
 
 
 def as_argument(value: Any) -> Any:
@@ -53,12 +53,12 @@ def as_argument(value: Any) -> Any:
     return np.asarray(value, np.float64 if is_double() else np.float32)
 
 
-def _real(name: str, value: Any) -> np.ndarray:
+def as_real(name: str, value: Any, kinds: str = "iuf") -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} must be a rectangular array of real numbers.") from None
-    if array.dtype.kind not in "iuf":
+    if array.dtype.kind not in kinds:
         raise ValueError(f"{name} must hold real numbers, but got {value!r:.60}.")
     return array
 
@@ -67,7 +67,7 @@ def check(name: str, value: Any, domain: Domain) -> Array | bool:
     """Raise if a concrete value is outside the domain; say whether a traced one is inside."""
     if is_traced(value):
         return jnp.all(domain.contains(jnp.asarray(value)))
-    array = _real(name, value)
+    array = as_real(name, value)
     inside = domain.contains(array)
     if not np.all(inside):
         index = np.unravel_index(np.argmin(inside), array.shape)
@@ -116,7 +116,7 @@ def check_sorted(name: str, values: Any) -> Array | bool:
     return True
 
 
-def check_type(name: str, value: Any, kind: type, example: str) -> None:
+def check_type(name: str, value: Any, kind: Any, example: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be something like {example}, but it is {value!r:.60}.")
 

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from hdline.losses import AbstractLoss
 
 Infinite = Literal["distance", "second moment"]
-Kind = Literal["count", "ee", "es", "ss", "moved"]
+Kind = Literal["count", "ee", "es", "ss", "moved", "power"]
 Sums = Callable[[Kind, int], Scalar]
 """`sums(kind, p)` is Σ λ_i^p x_i in a `Setting`'s units, where x_i is the mode's share of the
-dimensions, E_i², E_i X*_i, X*_i² or (X_i − X₀_i)². The error E is X − cX*."""
+dimensions, E_i², E_i X*_i, X*_i², (X_i − X₀_i)² or, on data, the gradient power P_i. The error
+E is X − cX*."""
 
 
 class Gaussian(NamedTuple):
@@ -57,6 +58,8 @@ class Setting(eqx.Module):
     square_unit: Scalar
     is_limit: bool = eqx.field(static=True)
     infinite: tuple[Infinite, ...] = eqx.field(static=True)
+    from_rows: bool = eqx.field(static=True, default=False)
+    """Whether samples are a table's rows, so that the loss's means do not give their noise."""
 
     @property
     def risk_unit(self) -> Scalar:
@@ -165,6 +168,8 @@ class Observables:
 
     def _power(self, p: int) -> Scalar:
         """Σ λ_i^p P_i."""
+        if self.setting.from_rows:
+            return self._sums("power", p)
         power = self.fisher / self.setting.risk_unit * self._sums("count", p + 1)
         if self.setting.is_limit:
             return power

@@ -20,6 +20,7 @@ __all__ = ["curves", "landscape", "panel", "panels"]
 _AXIS_LABELS = {
     "risk": "risk $R$",
     "excess_risk": r"excess risk $R - R_{\min}$",
+    "test_risk": "held-out risk",
     "step_size": r"step size $\gamma$",
     "learning_rate": r"learning rate $\gamma B/d$",
     "distance_sq": r"squared distance $\|X - X^*\|^2$",
@@ -32,13 +33,17 @@ def curves(
     runs: Curve | None = None,
     *,
     axes: Sequence[Axes] | None = None,
-    quantities: Sequence[str] = ("risk", "step_size"),
+    quantities: Sequence[str] | None = None,
     **options: Any,
 ) -> Figure:
     """Draw a prediction over real runs, with one `panel` for each of the `quantities`.
 
-    Pass the `axes` of an earlier figure to add to it. `options` go to `panel`.
+    They are the risk, any held-out risk and the step size, unless given. Pass the `axes` of an
+    earlier figure to add to it. `options` go to `panel`.
     """
+    if quantities is None:
+        is_held_out = getattr(runs if prediction is None else prediction, "test_risk", None) is not None
+        quantities = ("risk", "test_risk", "step_size") if is_held_out else ("risk", "step_size")
     axes = panels(len(quantities)) if axes is None else list(np.ravel(np.array(axes)))
     if len(axes) != len(quantities):
         raise ValueError(f"axes must hold {len(quantities)} axes, but it holds {len(axes)}.")
@@ -166,7 +171,8 @@ def _visible(
     curve: Curve, quantity: str, log_time: bool, role: str, shape: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     if getattr(curve, quantity) is None:
-        raise ValueError(f"A continuous spectrum has no {quantity}.")
+        lacking = "A problem without held-out rows" if "test" in quantity else "A continuous spectrum"
+        raise ValueError(f"{lacking} has no {quantity}.")
     t, values = np.asarray(curve.t), np.asarray(getattr(curve, quantity))
     if values.ndim != len(shape):
         raise ValueError(

@@ -28,8 +28,9 @@ class Status(eqx.Enumeration):
         "Call outside jit, vmap and grad for an error that names the cause"
     )
     untrusted = (
-        "untrusted: single runs differ too much here for the model to follow their mean. "
-        "Use simulate"
+        "untrusted: single runs differ too much here for the model to follow their mean, "
+        "because a few directions or a few heavy rows carry the gradient. Use simulate. "
+        "On data, rows of unit norm help, and so does a step size below half the threshold"
     )
 
 
@@ -39,15 +40,22 @@ class Readings(NamedTuple):
     risk: Array
     excess_risk: Array
     distance_sq: Array
+    test_risk: Array | None
     step_size: Array
     statistics: dict[str, Array]
     modes: Array | None
 
     @classmethod
     def of(
-        cls, obs: "Observables", step_size: Array, statistics: dict[str, Array], modes: Array | None
+        cls,
+        obs: "Observables",
+        test_risk: Array | None,
+        step_size: Array,
+        statistics: dict[str, Array],
+        modes: Array | None,
     ) -> "Readings":
-        return cls(obs.risk, obs.excess_risk, obs.distance_sq, step_size, statistics, modes)
+        sizes = obs.risk, obs.excess_risk, obs.distance_sq, test_risk
+        return cls(*sizes, step_size, statistics, modes)
 
     def masked(self, blown_up: Bool[Array, " times"], unknown: Bool[Array, " times"]) -> "Readings":
         """Risks and distances are infinite after a blow-up. What is not known is NaN."""
@@ -57,9 +65,8 @@ class Readings(NamedTuple):
             values = jnp.where(blown_up[column], after_blow_up, values)
             return jnp.where(unknown[column], jnp.nan, values)
 
-        risk, excess_risk, distance_sq = (mask(values, jnp.inf) for values in self[:3])
-        others = jax.tree.map(lambda values: mask(values, jnp.nan), self[3:])
-        return Readings(risk, excess_risk, distance_sq, *others)
+        sizes = jax.tree.map(lambda values: mask(values, jnp.inf), self[:4])
+        return Readings(*sizes, *jax.tree.map(lambda values: mask(values, jnp.nan), self[4:]))
 
 
 class Curve(eqx.Module):
@@ -71,6 +78,7 @@ class Curve(eqx.Module):
         risk: R(X), which is `inf` from a blow-up on.
         excess_risk: The risk above its minimum.
         distance_sq: ‖X − X*‖².
+        test_risk: The risk on a `DataProblem`'s held-out rows, or None without any.
         step_size: γ. The update is X ← X − (γ/d)·(the batch's summed gradient).
         learning_rate: γB/d, the factor on the batch's mean gradient. None without steps.
         statistics: For each function p that was asked for, the 2×2 matrix (1/d) Σ p(λ_i) V_i.
@@ -83,6 +91,7 @@ class Curve(eqx.Module):
     risk: Float[Array, "*runs times"]
     excess_risk: Float[Array, "*runs times"]
     distance_sq: Float[Array, "*runs times"]
+    test_risk: Float[Array, "*runs times"] | None
     step_size: Float[Array, "*runs times"]
     learning_rate: Float[Array, "*runs times"] | None
     statistics: dict[str, Float[Array, "*runs times 2 2"]]
@@ -114,7 +123,8 @@ class Curve(eqx.Module):
         label = "final" if self.risk.ndim == 1 else "median final"
         finals = (
             f"  {label} {name}: {np.median(np.asarray(getattr(self, name))[..., -1]):.6g}\n"
-            for name in ("risk", "excess_risk", "step_size")
+            for name in ("risk", "excess_risk", "test_risk", "step_size")
+            if getattr(self, name) is not None
         )
         span = f"t from {np.min(np.asarray(self.t)):g} to {np.max(np.asarray(self.t)):g}"
         return f"Curve of shape {self.risk.shape}, {span}\n{''.join(finals)}  {self.message}"

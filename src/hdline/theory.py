@@ -16,8 +16,9 @@ from hdline.losses import LeastSquares
 from hdline.numerics import Scalar, ratio
 from hdline.observables import Observables
 from hdline.ode.predict import observe
-from hdline.problems import Problem, stability
+from hdline.problems import DataProblem, stability
 from hdline.problems.modes import Modes, all_modes
+from hdline.problems.source import AnyProblem, check_problem
 from hdline.rules import AbstractRule, AdaGradNorm
 
 __all__ = [
@@ -50,22 +51,29 @@ class Exponents(NamedTuple):
     risk: float
 
 
-def stability_threshold(problem: Problem, batch_size: ArrayLike = 1) -> Scalar:
-    """The constant γ above which SGD diverges in mean square, at any d. It is 2/κ in the limit."""
+def stability_threshold(problem: AnyProblem, batch_size: ArrayLike = 1) -> Scalar:
+    """The constant γ above which SGD diverges in mean square, at any d. It is 2/κ in the limit.
+
+    For a `DataProblem` it is exact for its rows, and can be far below 2/κ.
+    """
+    if isinstance(problem, DataProblem) and not problem.is_limit:
+        return as_floats(problem.threshold(batch_size))
     modes = _least_squares(problem)
     return eqx.filter_jit(stability.threshold)(modes, _coupling(problem, batch_size))
 
 
-def stationary_risk(problem: Problem, step_size: ArrayLike, batch_size: ArrayLike = 1) -> Array:
+def stationary_risk(problem: AnyProblem, step_size: ArrayLike, batch_size: ArrayLike = 1) -> Array:
     """The risk at which a constant γ settles, with noise and at any d; inf if γ is unstable."""
     check("step_size", step_size, POSITIVE)
+    if isinstance(problem, DataProblem) and not problem.is_limit:
+        raise ValueError("Data has no closed form for this. Use predict, or problem.limit().")
     modes, coupling = _least_squares(problem), _coupling(problem, batch_size)
     gain = jnp.vectorize(lambda gamma: stability.noise_gain(modes, coupling, gamma))(step_size)
     return jnp.where(gain < 1, ratio(problem.noise_std**2 / 2, 1 - gain), jnp.inf)
 
 
 def descent_thresholds(
-    problem: Problem, rule: AbstractRule, times: Any, *, batch_size: ArrayLike = 1
+    problem: AnyProblem, rule: AbstractRule, times: Any, *, batch_size: ArrayLike = 1
 ) -> DescentThresholds:
     """The two thresholds along the rule's curve, for any loss and any d.
 
@@ -79,7 +87,7 @@ def _thresholds(obs: Observables) -> dict[str, Scalar]:
     return {"distance": 2 * obs.polyak_step, "risk": risk}
 
 
-def adagrad_limit(problem: Problem, rule: AdaGradNorm) -> Scalar:
+def adagrad_limit(problem: AnyProblem, rule: AdaGradNorm) -> Scalar:
     """AdaGrad-Norm's exact final step size, for any spectrum. This is not in the paper.
 
     With u = 1/γ, D(0) − D(t) = (η²/κ)·[4(u − u₀) − 2κ·ln(u/u₀)] at all times.
@@ -93,7 +101,7 @@ def adagrad_limit(problem: Problem, rule: AdaGradNorm) -> Scalar:
     return jnp.where(distance_sq < jnp.inf, final, 0)
 
 
-def adagrad_bounds(problem: Problem, rule: AdaGradNorm) -> tuple[Scalar, Scalar]:
+def adagrad_bounds(problem: AnyProblem, rule: AdaGradNorm) -> tuple[Scalar, Scalar]:
     """Bounds on that limit: `adagrad_lower_bound`, and η²/(bη + κD(0)/4) (Prop. 4.2)."""
     mean, distance_sq = _adagrad_scales(problem, rule, _least_squares(problem))
     upper = rule.eta**2 / (rule.b * rule.eta + mean * distance_sq / 4)
@@ -101,7 +109,7 @@ def adagrad_bounds(problem: Problem, rule: AdaGradNorm) -> tuple[Scalar, Scalar]
 
 
 def adagrad_lower_bound(
-    problem: Problem, rule: AdaGradNorm, smoothness: float = 1.0, secant: float = 1.0
+    problem: AnyProblem, rule: AdaGradNorm, smoothness: float = 1.0, secant: float = 1.0
 ) -> Scalar:
     """A bound on γ at all times (Prop. D.1). It is zero unless η/b < 2μ/(L²κ).
 
@@ -116,13 +124,13 @@ def adagrad_lower_bound(
     return jnp.where(room > 0, 1 / (rule.b / rule.eta + ratio(spent, room)), 0)
 
 
-def adagrad_with_noise(problem: Problem, rule: AdaGradNorm, times: Any) -> Array:
+def adagrad_with_noise(problem: AnyProblem, rule: AdaGradNorm, times: Any) -> Array:
     """η/√(b² + κω²t), to which AdaGrad-Norm's γ is asymptotic when there is noise."""
     mean = _moment(_least_squares(problem), 1)
     return rule.eta / jnp.sqrt(rule.b**2 + mean * problem.noise_std**2 * as_floats(times))
 
 
-def line_search_lower_bound(problem: Problem) -> Scalar:
+def line_search_lower_bound(problem: AnyProblem) -> Scalar:
     """λ_min/(Tr K²/d), below which line search never goes (Prop. 3.1)."""
     modes = _least_squares(problem)
     if "second moment" in problem.infinite:
@@ -159,7 +167,7 @@ def power_law_exponents(
     return Exponents(0.0, total - 2)
 
 
-def volterra_forcing(problem: Problem, x: Any) -> Array:
+def volterra_forcing(problem: AnyProblem, x: Any) -> Array:
     """F(x) = ½ Σ λ_i D_i(0) exp(−2λ_i x), where x stands for Γ = ∫γ dt.
 
     With any noise, R(t) = ω²/2 + F(Γ_t) + ∫₀ᵗ γ_s² k(Γ_t − Γ_s) R(s) ds.
@@ -168,7 +176,7 @@ def volterra_forcing(problem: Problem, x: Any) -> Array:
     return _laplace(modes, modes.eigenvalues * modes.error**2 / 2, x)
 
 
-def volterra_kernel(problem: Problem, x: Any) -> Array:
+def volterra_kernel(problem: AnyProblem, x: Any) -> Array:
     """k(x) = (1/d) Σ λ_i² exp(−2λ_i x). See `volterra_forcing`."""
     modes = _least_squares(problem)
     return _laplace(modes, modes.weights * modes.eigenvalues**2, x)
@@ -181,12 +189,14 @@ def _laplace(modes: Modes, masses: Array, x: Any) -> Array:
     return values.reshape(x.shape)
 
 
-def _modes(problem: Problem) -> Modes:
-    check_type("problem", problem, Problem, "hd.problems.isotropic(d=100)")
+def _modes(problem: AnyProblem) -> Modes:
+    check_problem(problem)
+    if isinstance(problem, DataProblem):
+        return problem.basis.modes().on_device()
     return all_modes(problem).on_device()
 
 
-def _least_squares(problem: Problem) -> Modes:
+def _least_squares(problem: AnyProblem) -> Modes:
     modes = _modes(problem)
     if not isinstance(problem.loss, LeastSquares):
         raise ValueError(f"This law is for LeastSquares, not {type(problem.loss).__name__}.")
@@ -197,12 +207,12 @@ def _moment(modes: Modes, power: int) -> Scalar:
     return jnp.sum(modes.weights * modes.eigenvalues**power)
 
 
-def _coupling(problem: Problem, batch_size: ArrayLike) -> Scalar:
+def _coupling(problem: AnyProblem, batch_size: ArrayLike) -> Scalar:
     check("batch_size", batch_size, COUNT)
     return as_floats(stability.self_coupling(problem.d, batch_size, problem.is_limit))
 
 
-def _adagrad_scales(problem: Problem, rule: AdaGradNorm, modes: Modes) -> tuple[Scalar, Scalar]:
+def _adagrad_scales(problem: AnyProblem, rule: AdaGradNorm, modes: Modes) -> tuple[Scalar, Scalar]:
     """κ, and the part of D(0) outside K's null space."""
     check_type("rule", rule, AdaGradNorm, "hd.AdaGradNorm(b=1.0, eta=1.0)")
     enforce({"This law is for problems without noise.": problem.noise_std == 0})

@@ -9,8 +9,9 @@ import hdline as hd
 from hdline.ode.jacobian import Jacobian
 from hdline.ode.rodas import Rodas
 from hdline.ode.system import System
-from hdline.problems.model import Model, Source
+from hdline.problems.model import Model
 from hdline.problems.modes import all_modes
+from hdline.problems.source import Source
 from tests.helpers import assert_curves_close, random_problem
 
 
@@ -40,7 +41,7 @@ def test_rodas_and_its_dense_output_have_order_five():
 
 def test_the_structured_solve_inverts_the_true_jacobian():
     problem = random_problem(5, hd.Logistic(), 0.3)
-    source = Source(problem, all_modes(problem).on_device(), 3, is_limit=False)
+    source = Source.of(problem, all_modes(problem).on_device(), 3, is_limit=False)
 
     @eqx.filter_jit
     def residual(source, rule):

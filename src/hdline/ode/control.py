@@ -73,6 +73,7 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
             peak, corner = _peak_and_corner(args, path, t0, t1, summarise(y0), summarise(y1))
             excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
             y1 = y1.at[-1].set(peak)
+        y1 = args.with_step_size(y1, system.step_size(t1, system.summarise(after)))
         # A step that rounding cannot shorten has to do.
         excess = jnp.where(t1 - t0 <= 4 * epsilon() * t0, 0.01 * jnp.minimum(excess, 1), excess)
         excess = jnp.where(jnp.all(jnp.isfinite(y1)), excess, jnp.inf)

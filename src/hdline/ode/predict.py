@@ -3,7 +3,6 @@
 from typing import Any
 
 import diffrax
-import jax.numpy as jnp
 import numpy as np
 
 from hdline.checks import Domain, as_argument, check_scalar, check_type, enforce
@@ -11,23 +10,15 @@ from hdline.numerics import epsilon, is_double, is_traced
 from hdline.ode.integrate import Method
 from hdline.ode.solve import solve
 from hdline.ode.system import Probe
-from hdline.problems import Problem
-from hdline.problems.compression import compress as compress_modes
-from hdline.problems.model import Source, check_inputs
-from hdline.problems.modes import (
-    Modes,
-    Statistics,
-    all_modes,
-    cached,
-    evaluate,
-    has_concrete_arrays,
-)
+from hdline.problems import DataProblem
+from hdline.problems.modes import Modes, Statistics, evaluate
+from hdline.problems.source import AnyProblem, Source, check_inputs, compressed_source
 from hdline.results import Curve
 from hdline.rules import AbstractRule
 
 
 def predict(
-    problem: Problem,
+    problem: AnyProblem,
     rule: AbstractRule,
     times: Any,
     *,
@@ -69,35 +60,39 @@ def predict(
     valid &= check_scalar(
         "rtol", rtol, Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
     )
-    chosen = choose_modes(problem, batch_size, statistics, compress and not modes)
-    profiles = evaluate(statistics, chosen.eigenvalues)
+    if modes and isinstance(problem, DataProblem):
+        raise ValueError("A DataProblem's modes have no order to report them in. Use statistics.")
+    source = compressed_source(problem, batch_size, statistics, compress and not modes)
+    profiles = evaluate(statistics, source.modes.eigenvalues)
     if "distance" in problem.infinite:
-        _check_summable(profiles, chosen)
-    curve, requirements = solve(
-        Source(problem, chosen, batch_size, is_limit=problem.is_limit),
-        rule,
-        as_argument(times),
-        Method(as_argument(rtol), solver, adjoint),
-        profiles,
-        bool(modes),
-        valid if is_traced(valid) else np.asarray(valid),
-    )
-    enforce(requirements)
-    return curve
+        _check_summable(profiles, source.modes)
+    method = Method(as_argument(rtol), solver, adjoint)
+    return _solve(source, rule, times, valid, method, profiles, bool(modes))
 
 
 def observe(
-    problem: Problem, rule: AbstractRule, times: Any, batch_size: Any, probe: Probe
+    problem: AnyProblem, rule: AbstractRule, times: Any, batch_size: Any, probe: Probe
 ) -> dict[str, Any]:
     """Any observables along the predicted curve."""
-    valid = jnp.asarray(check_inputs(problem, rule, times, batch_size))
-    source = Source(
-        problem, choose_modes(problem, batch_size), batch_size, is_limit=problem.is_limit
-    )
-    method = Method(as_argument(default_rtol()))
-    curve, requirements = solve(source, rule, as_argument(times), method, {}, False, valid, probe)
-    enforce(requirements)
-    return curve.statistics
+    valid = check_inputs(problem, rule, times, batch_size)
+    source, method = compressed_source(problem, batch_size), Method(as_argument(default_rtol()))
+    return _solve(source, rule, times, valid, method, {}, False, probe).statistics
+
+
+def _solve(
+    source: Source,
+    rule: AbstractRule,
+    times: Any,
+    valid: Any,
+    method: Method,
+    profiles: dict[str, Any],
+    with_modes: bool,
+    probe: Probe | None = None,
+) -> Curve:
+    valid = valid if is_traced(valid) else np.asarray(valid)
+    curve, met = solve(source, rule, as_argument(times), method, profiles, with_modes, valid, probe)
+    enforce(met)
+    return curve
 
 
 def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
@@ -109,19 +104,3 @@ def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
 
 def default_rtol() -> float:
     return 1e-6 if is_double() else 3e-5
-
-
-def choose_modes(
-    problem: Problem, batch_size: Any, statistics: Statistics | None = None, compress: bool = True
-) -> Modes:
-    """The fewest modes that give the same answer."""
-    if not has_concrete_arrays(problem):
-        return all_modes(problem)
-    large_batch = not problem.is_limit and (is_traced(batch_size) or float(batch_size) > 2)
-    if compress and not statistics:
-        return cached(problem, compress_modes, large_batch)
-    every = cached(problem, Modes.on_device)
-    profiles = list(evaluate(statistics, every.eigenvalues).values())
-    if not compress or is_traced(profiles):
-        return every
-    return compress_modes(all_modes(problem), large_batch, profiles)

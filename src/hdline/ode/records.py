@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, dot
+from hdline.numerics import Scalar, dot, ratio
 from hdline.observables import Kind, Observables, iterate_moments, statistics_of
 from hdline.ode.system import Probe, State, Summary, System
 from hdline.results import Readings
@@ -21,6 +21,8 @@ class _Snapshot(NamedTuple):
     statistics: dict[str, tuple[Array, Array]]
     """Real and imaginary parts, so that a snapshot flattens to one real vector."""
     modes: Array | None
+    held_out: tuple[Array, Scalar] | None
+    """Each mode's mean shift, and the variance that held-out rows see."""
 
 
 class Recorder:
@@ -41,7 +43,7 @@ class Recorder:
         return self._unravel(record).summary
 
     def observe(self, record: Record, t: Scalar, step: Scalar | None) -> Observables:
-        summary, lengths, _, _ = self._unravel(record)
+        summary, lengths, *_ = self._unravel(record)
         known = self._system.sums(summary)
 
         def sums(kind: Kind, power: int) -> Scalar:
@@ -50,18 +52,25 @@ class Recorder:
         return Observables(self._system.model.setting, sums, t, step)
 
     def read(self, record: Record, obs: Observables, lead: Any) -> Readings:
-        summary, _, parts, modes = self._unravel(record)
+        summary, _, parts, modes, held_out = self._unravel(record)
         statistics = {
             name: jax.lax.complex(*pair) if jnp.iscomplexobj(self._profiles[name]) else pair[0]
             for name, pair in parts.items()
         }
         statistics |= {} if self._probe is None else self._probe(obs)
-        return Readings.of(
-            obs, self._system.decide(summary, obs, lead).step_size, statistics, modes
-        )
+        step_size = self._system.decide(summary, obs, lead).step_size
+        test_risk = None if held_out is None else self._test_risk(*held_out)
+        return Readings.of(obs, test_risk, step_size, statistics, modes)
+
+    def _test_risk(self, shift: Array, variance: Scalar) -> Scalar:
+        model = self._system.model
+        assert model.held_out is not None
+        removed = ratio(-jnp.sign(model.modes.error) * shift, jnp.abs(model.modes.error))
+        return model.held_out.of_mean.at(removed) + model.setting.risk_unit * variance / 2
 
     def _snapshot(self, y: State, summary: Summary) -> _Snapshot:
-        setting, (_, weights, _, teacher) = self._system.model.setting, self._system.model.modes
+        model = self._system.model
+        setting, (lam, weights, _, teacher) = model.setting, model.modes
         rows = self._system.unpack(y)
         ee, mean = rows["square"], rows.get("mean", jnp.zeros_like(teacher))
         lengths = {"ee": dot(ee, jnp.ones_like(ee)), "es": dot(mean, teacher)}
@@ -69,4 +78,7 @@ class Recorder:
         statistics = statistics_of(setting, self._profiles, moments)
         parts = {name: (value.real, value.imag) for name, value in statistics.items()}
         modes = iterate_moments(setting, *moments) / weights[:, None, None]
-        return _Snapshot(summary, lengths, parts, modes if self._with_modes else None)
+        held_out = None
+        if model.held_out is not None:
+            held_out = rows["shift"], dot(lam * model.held_out.exposure, rows["variance"])
+        return _Snapshot(summary, lengths, parts, modes if self._with_modes else None, held_out)

@@ -13,7 +13,8 @@ from hdline.ode import trust
 from hdline.ode.integrate import DISCRETE_STEPS, Method, solve_ode, take_steps
 from hdline.ode.records import Record, Recorder
 from hdline.ode.system import Probe, State, System
-from hdline.problems.model import Model, Source
+from hdline.problems.model import Model
+from hdline.problems.source import Source
 from hdline.results import Curve, Readings, Status, first_status, steps_at
 from hdline.rules import AbstractRule
 
@@ -55,11 +56,18 @@ def solve(
     # Reading a lost record, even to discard it, would put NaN in the gradient.
     saves = saves._replace(records=jnp.where(lost[:, None], recorder.initial, saves.records))
     readings, doubtful = _read(system, recorder, saves)
+    diverged = blew_up | model.must_diverge(rule)
+    # A running maximum of the mean square can run away where no real run does.
+    misleading = blew_up & system.has_peak & (not setting.is_limit)
+    if setting.from_rows:
+        doubtful, diverged = trust.on_rows(system, y, readings.step_size, doubtful)
+        misleading = blew_up & ~diverged
+        # The model's own threshold can be far above the true one, so its curve may converge.
+        lost, blew_up = lost | (diverged & (saves.t > 0)), blew_up | diverged
     status = first_status(
         (~valid, Status.invalid),
-        # A running maximum of the mean square can run away where no real run does.
-        (blew_up & system.has_peak & (not setting.is_limit), Status.untrusted),
-        (blew_up | model.must_diverge(rule), Status.diverged),
+        (misleading, Status.untrusted),
+        (diverged, Status.diverged),
         (lost[-1], Status.solver_failed),
         (doubtful, Status.untrusted),
     )

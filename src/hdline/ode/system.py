@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from hdline.checks import Requirements
 from hdline.numerics import Scalar, dot, is_double, ratio
 from hdline.observables import Kind, Observables, Sums
+from hdline.ode import table_noise
 from hdline.ode.jacobian import Jacobian
 from hdline.problems.model import Model
 from hdline.rules import AbstractRule
@@ -26,15 +27,17 @@ from hdline.rules.base import (
 )
 
 State = Float[Array, " state"]
-"""The rows of per-mode states end to end, then the accumulators, then the running maximum."""
+"""The rows of per-mode states end to end, then the accumulators, then the running maximum.
+
+On data, the highest γ so far comes before the accumulators, and Γ = ∫γ dt after them."""
 Summary = Float[Array, " rank"]
-"""The sums over modes that anything reads, then the accumulators and the running maximum."""
+"""The sums over modes that anything reads, then the state from the accumulators on."""
 Key = tuple[str, int]
 Probe = Callable[[Observables], dict[str, Scalar]]
 """Further observables to report, beside the statistics."""
 
-_ROWS = ("mean", "shift", "square", "moved")
-"""Ē, M = Ē − E₀, D = E E² and T = E (E − E₀)². Each row's rate reads only those before it."""
+_ROWS = ("mean", "shift", "variance", "square", "moved")
+"""Ē, M = Ē − E₀, N = Var E, D = E E² and T = E (E − E₀)². A row's rate reads those before it."""
 _ROW_OF = {"ee": "square", "live": "square", "es": "mean", "moved": "moved"}
 _FIXED = ("count", "ss")
 _RISK, _LIVE = ("ee", 1), ("live", 0)
@@ -90,11 +93,19 @@ class System(eqx.Module):
         lam, _, error, teacher = model.modes
         self.is_adaptive = is_adaptive(rule, model.setting)
         read = _sums_needed(model, rule, probe) - {_RISK}
+        read |= table_noise.KEYS if model.setting.from_rows else set()
         self.keys = (_RISK, _LIVE, *sorted(key for key in read if key[0] not in _FIXED))
         self.fixed = {(kind, p): model.fixed_sum(kind, p) for kind in _FIXED for p in range(4)}
-        rows = {_ROW_OF[kind] for kind, _ in self.keys} | ({"mean"} if with_means else set())
-        if "moved" in rows:
-            rows.add("shift")
+
+        def weights(kind: str) -> dict[str, Any]:
+            if kind not in _ROW_OF:
+                return table_noise.weights(model, kind)
+            return {_ROW_OF[kind]: {"es": teacher, "live": (lam > 0).astype(float)}.get(kind, 1)}
+
+        rows = {row for kind, _ in self.keys for row in weights(kind)}
+        rows |= {"mean"} if with_means else set()
+        rows |= {"shift"} if "moved" in rows else set()
+        rows |= set() if model.held_out is None else {"shift", "variance"}
         self.rows = tuple(row for row in _ROWS if row in rows)
 
         accumulators = ravel_pytree(rule.init())[0].astype(float)
@@ -102,36 +113,55 @@ class System(eqx.Module):
         self.accumulator_units = jnp.where(units > 0, units, 1)
         anywhere = Observables(model.setting, lambda kind, power: jnp.ones(()), jnp.ones(()))
         self.has_peak = rule.watch(rule.init(), anywhere) is not None
-        extras = accumulators.size + self.has_peak
+        extras = accumulators.size + self._on_data + self.has_peak
 
         def summing(kind: str, power: int) -> State:
-            weights = lam**power * {"es": teacher, "live": (lam > 0).astype(float)}.get(kind, 1)
-            parts = [weights if row == _ROW_OF[kind] else 0 * lam for row in self.rows]
-            return jnp.concatenate([*parts, jnp.zeros(extras)])
+            parts = [lam**power * weights(kind).get(row, 0) for row in self.rows]
+            return jnp.concatenate([*parts, jnp.zeros(self._on_data + extras)])
 
-        size = len(self.rows) * lam.size
+        size = len(self.rows) * lam.size + self._on_data
         sums = jnp.stack([summing(*key) for key in self.keys])
         self.projection = jnp.concatenate([sums, jnp.eye(extras, size + extras, size)])
         live = jnp.sum(jnp.where(lam > 0, error**2, 0))
         self.floor = jax.lax.stop_gradient(model.setting.loss.resolution * live)
 
+    @property
+    def _on_data(self) -> int:
+        return int(self.model.setting.from_rows)
+
     def initial_state(self) -> State:
         error = self.model.modes.error
         rows = [{"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows]
         accumulators = ravel_pytree(self.rule.init())[0].astype(float) / self.accumulator_units
-        y = jnp.concatenate([*rows, accumulators, jnp.zeros(int(self.has_peak))])
+        y = self._pack(rows, accumulators, jnp.zeros(()))
         return y.at[-1].set(self.watched(jnp.zeros(()), self.summarise(y))) if self.has_peak else y
 
     def unpack(self, y: State) -> dict[str, Array]:
         n = self.model.modes.eigenvalues.size
         return {row: y[i * n : (i + 1) * n] for i, row in enumerate(self.rows)}
 
+    def highest_step_size(self, y: State) -> Scalar:
+        return y[self._end_of_rows]
+
+    def with_step_size(self, y: State, step_size: Scalar) -> State:
+        """The state, having seen this γ."""
+        if not self._on_data:
+            return y
+        highest = jnp.maximum(self.highest_step_size(y), step_size)
+        return y.at[self._end_of_rows].set(jax.lax.stop_gradient(highest))
+
     def summarise(self, y: State) -> Summary:
         return dot(self.projection, y)
 
     def sums(self, summary: Summary) -> Sums:
-        known = {key: summary[i] for i, key in enumerate(self.keys)} | self.fixed
-        return lambda kind, power: known[kind, power]
+        known = self._known(summary)
+
+        def read(kind: Kind, power: int) -> Scalar:
+            if kind == "power":
+                return table_noise.total_power(self.model, known, self._clock(summary), power)
+            return known[kind, power]
+
+        return read
 
     def decide(self, summary: Summary, obs: Observables, lead: Any) -> Decision:
         """Run the rule, which at finite d reads its accumulators `lead` steps ahead."""
@@ -155,10 +185,11 @@ class System(eqx.Module):
         _, slope = jax.jvp(lambda p: self.rule.choose(state, p, obs), (watched,), (jnp.ones(()),))
         return is_at_peak(watched, summary[-1]) & (slope != 0)
 
+    def step_size(self, t: Scalar, summary: Summary) -> Scalar:
+        return self.decide(summary, self.observe(t, summary), 0.5).step_size
+
     def requirements(self, t: Scalar, summary: Summary) -> Requirements:
-        obs = self.observe(t, summary)
-        step_size = self.decide(summary, obs, 0.5).step_size
-        return requirements_of(self.rule, obs, step_size)
+        return requirements_of(self.rule, self.observe(t, summary), self.step_size(t, summary))
 
     def has_blown_up(self, summary: Summary) -> Bool[Array, ""]:
         return summary[0] > blow_up_factor(self.is_adaptive)
@@ -173,6 +204,7 @@ class System(eqx.Module):
         decision = self.decide(summary, obs, 1.0)
         y = y + setting.step_length * self._rates(y, summary, obs, decision)
         y = y.at[-1].set(decision.peak) if self.has_peak else y
+        y = self.with_step_size(y, decision.step_size)
         return y, requirements_of(self.rule, obs, decision.step_size)
 
     def linearise(self, t: Scalar, y: State) -> tuple[Jacobian, State]:
@@ -195,6 +227,20 @@ class System(eqx.Module):
         ]
         return Jacobian(blocks, columns[1:], self.projection), columns[0]
 
+    @property
+    def _end_of_rows(self) -> int:
+        return len(self.rows) * self.model.modes.eigenvalues.size
+
+    def _pack(self, rows: list[Array], accumulators: Array, clock: Scalar) -> State:
+        before, after = jnp.zeros(self._on_data), jnp.full(self._on_data, clock)
+        return jnp.concatenate([*rows, before, accumulators, after, jnp.zeros(int(self.has_peak))])
+
+    def _known(self, summary: Summary) -> dict[Key, Scalar]:
+        return {key: summary[i] for i, key in enumerate(self.keys)} | self.fixed
+
+    def _clock(self, summary: Summary) -> Scalar:
+        return summary[-1 - self.has_peak]
+
     def _accumulators(self, summary: Summary) -> Any:
         flat, unravel = ravel_pytree(self.rule.init())
         values = summary[len(self.keys) : len(self.keys) + flat.size] * self.accumulator_units
@@ -211,10 +257,14 @@ class System(eqx.Module):
         square = rows["square"]
         cross = 0.0 if setting.loss.residual_only else rows["mean"] * teacher
 
-        power = weights * lam * (obs.fisher / setting.risk_unit)
-        if not setting.is_limit:
-            ee, es, ss = obs.finite_size_terms
-            power += lam**2 * (ee * square + es * cross + ss * teacher**2)
+        if setting.from_rows:
+            power = table_noise.from_others(self.model, self._known(summary), self._clock(summary))
+            power += sum(w * rows[row] for row, w in table_noise.weights(self.model, "power").items())
+        else:
+            power = weights * lam * (obs.fisher / setting.risk_unit)
+            if not setting.is_limit:
+                ee, es, ss = obs.finite_size_terms
+                power += lam**2 * (ee * square + es * cross + ss * teacher**2)
 
         # Without this, a noiseless run would decay until it underflows. Equal growth in every
         # mode holds it at the floor, and keeps the ratios that a rule may be reading.
@@ -231,11 +281,17 @@ class System(eqx.Module):
         rates = {"square": 2 * (pull(square, cross) + hold * held) + gamma**2 * power}
         if "mean" in rows:
             rates["mean"] = pull(rows["mean"], teacher) + (1 - spread) * hold * rows["mean"]
+        if "shift" in rows:
+            rates["shift"] = pull(rows["shift"] + start, teacher)
+        if "variance" in rows:
+            variance = rows["variance"]
+            # The part of P that is the squared mean gradient spreads no runs apart.
+            of_mean = 0 if setting.is_limit else setting.step_length * lam**2 * (square - variance)
+            held -= (1 - spread) * (square - variance)
+            rates["variance"] = 2 * (pull(variance, 0) + hold * held) + gamma**2 * (power - of_mean)
         if "moved" in rows:
             shift = rows["shift"]
-            rates["shift"] = pull(shift + start, teacher)
             rates["moved"] = 2 * pull(rows["moved"] + shift * start, shift * teacher)
             rates["moved"] += gamma**2 * power
         accumulators = ravel_pytree(decision.rate)[0].astype(float) / self.accumulator_units
-        parts = [rates[row] for row in self.rows]
-        return jnp.concatenate([*parts, accumulators, jnp.zeros(int(self.has_peak))])
+        return self._pack([rates[row] for row in self.rows], accumulators, gamma)

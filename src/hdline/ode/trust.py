@@ -16,7 +16,9 @@ from jaxtyping import Array, Bool
 from hdline.losses import LeastSquares
 from hdline.numerics import ratio
 from hdline.observables import Observables
-from hdline.ode.system import Summary, System
+from hdline.ode.system import State, Summary, System
+from hdline.problems.stability import noise_gain
+from hdline.rules import Constant
 
 _DEEPEST = 46.0
 """The e-folds of decay beyond which no accuracy is claimed."""
@@ -57,11 +59,6 @@ def is_exact(system: System) -> bool:
 def is_doubtful(system: System, start: Symptoms, now: Symptoms) -> Bool[Array, " times"]:
     model, setting = system.model, system.model.setting
 
-    def effective_rank(power: int) -> Array:
-        """The number of directions that carry K to this power."""
-        trace, square = (model.fixed_sum("count", p) for p in (power, 2 * power))
-        return jnp.maximum(setting.dimension * trace * ratio(trace, square), 1)
-
     def e_folds(larger: Array, smaller: Array) -> Array:
         return jnp.log(jnp.clip(ratio(larger, smaller), 1, jnp.exp(_DEEPEST)))
 
@@ -69,8 +66,8 @@ def is_doubtful(system: System, start: Symptoms, now: Symptoms) -> Bool[Array, "
         s.step_size * s.curvature * setting.eigenvalue_unit / 2 for s in (now, start)
     )
     features = {
-        "rank": effective_rank(1),
-        "rank of K²": effective_rank(2),
+        "rank": _effective_rank(system, 1),
+        "rank of K²": _effective_rank(system, 2),
         "batch": setting.batch_size,
         "fall in risk": 1 + e_folds(start.excess_risk, now.excess_risk),
         "rise in noise": 1 + e_folds(now.fisher, start.fisher),
@@ -90,6 +87,45 @@ def is_doubtful(system: System, start: Symptoms, now: Symptoms) -> Bool[Array, "
             factor
         )
     return doubtful
+
+
+def on_rows(
+    system: System, y: State, step_sizes: Array, doubtful: Array
+) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+    """On data, whether the curve is to be doubted, and whether real SGD diverges.
+
+    The limits come from `benchmarks/data_accuracy.py`, for a risk within 15%.
+    """
+    model, highest = system.model, system.highest_step_size(y)
+    threshold, rank = model.threshold(), _effective_rank(system, 1)
+    # This is 1 where the rows are as stable as Gaussian ones, and less where a few are heavy.
+    evenness = noise_gain(model.modes, model.coupling, threshold * model.setting.eigenvalue_unit)
+    share = jnp.where((rank >= 10) & (evenness >= 0.8), 0.9, 0.5)
+    is_like_gaussian = (rank >= 100) & (evenness >= 0.9) & ~doubtful
+    is_too_high = (highest > share * threshold * (1 + 1e-6)) & ~is_like_gaussian
+    is_constant = jnp.all(step_sizes == highest) & (not system.is_adaptive)
+    diverges = is_constant & model.must_diverge(Constant(highest))
+    return is_too_high | _first_row_decides(system), diverges | model.must_diverge(system.rule)
+
+
+def _first_row_decides(system: System) -> Bool[Array, ""]:
+    """Whether γ turns on the first gradient, in a step that removes much of the risk."""
+    model, summary = system.model, system.summarise(system.initial_state())
+    (lam, _, error, _), setting = model.modes, model.setting
+    obs = system.observe(jnp.zeros(()), summary)
+    after, before = (system.decide(summary, obs, lead).step_size for lead in (1.0, 0.0))
+    pull = after * setting.eigenvalue_unit * lam / setting.dimension
+    left = jnp.sum(lam * (error * (1 - setting.batch_size * pull)) ** 2)
+    left += setting.noise_std**2 / setting.risk_unit
+    kick = jnp.minimum(ratio(before, after) - 1, 1)
+    spread_sq = kick**2 * jnp.sum(lam * (error * pull) ** 2)
+    return (before > model.threshold() / 2) & (spread_sq > 0.15 * left)
+
+
+def _effective_rank(system: System, power: int) -> Array:
+    """The number of directions that carry K to this power."""
+    trace, square = (system.model.fixed_sum("count", p) for p in (power, 2 * power))
+    return jnp.maximum(system.model.setting.dimension * trace * ratio(trace, square), 1)
 
 
 def _starts_on_a_saddle(system: System, rank: Array) -> Bool[Array, ""]:

@@ -1,5 +1,6 @@
-"""Problems: your own with `Problem`, or one of the ready-made families."""
+"""Problems: your own with `Problem` or `DataProblem`, or one of the ready-made families."""
 
+from hdline.problems.data.problem import DataProblem
 from hdline.problems.problem import Problem
 from hdline.problems.ready_made import (
     isotropic,
@@ -11,6 +12,7 @@ from hdline.problems.ready_made import (
 )
 
 __all__ = [
+    "DataProblem",
     "Problem",
     "isotropic",
     "marchenko_pastur",

@@ -13,6 +13,7 @@ import numpy as np
 from hdline.problems.modes import Modes, join, merge, sort
 from hdline.quadrature import gauss_rule
 
+USUAL_SIZE = 384
 _ORDER = 6
 _SPARSE = 2 * _ORDER
 """A panel with no more distinct eigenvalues than this is kept as it is."""
@@ -38,7 +39,7 @@ def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = (
         rest = across.take(slice(first, last))
         panel = join([along.take(slice(first, last)), rest.take(rest.teacher != 0)])
         parts.append(panel if last - first <= _SPARSE else _gauss_modes(panel))
-    return _pad(join(parts)).on_device()
+    return pad(join(parts)).on_device()
 
 
 def _gauss_modes(panel: Modes) -> Modes:
@@ -112,8 +113,8 @@ def _is_rough(lam: np.ndarray, values: np.ndarray) -> bool:
     return bool(np.abs(residual).max() > 10 * _TOLERANCE * np.abs(values).max())
 
 
-def _pad(modes: Modes) -> Modes:
+def pad(modes: Modes) -> Modes:
     count = len(modes.eigenvalues)
-    size = 8 if count <= 8 else 384 << ((count - 1) // 384).bit_length()
+    size = 8 if count <= 8 else USUAL_SIZE << ((count - 1) // USUAL_SIZE).bit_length()
     empty = np.zeros(size - count)
     return join([modes, Modes(empty + modes.eigenvalues.max(), empty, empty, empty)])

@@ -7,55 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from hdline.checks import (
-    COUNT,
-    NON_NEGATIVE,
-    Requirements,
-    as_argument,
-    check_parameters,
-    check_scalar,
-    check_times,
-    check_type,
-)
-from hdline.losses import AbstractLoss, LeastSquares
+from hdline.checks import Requirements
+from hdline.losses import LeastSquares
 from hdline.numerics import Scalar, epsilon
-from hdline.observables import Gaussian, Infinite, Kind, Setting
-from hdline.problems.modes import Modes, has_concrete_arrays
-from hdline.problems.problem import Problem
-from hdline.problems.stability import noise_gain, self_coupling
+from hdline.observables import Gaussian, Kind, Setting
+from hdline.problems.data.moments import Moments
+from hdline.problems.data.nodes import HeldOut
+from hdline.problems.modes import Modes
+from hdline.problems.source import Source
+from hdline.problems.stability import noise_gain, self_coupling, threshold
 from hdline.rules import AbstractRule, Constant
-
-
-def check_inputs(problem: Problem, rule: AbstractRule, times: Any, batch_size: Any) -> Array | bool:
-    """Raise for bad concrete inputs to an engine; say whether the traced ones are good."""
-    check_type("problem", problem, Problem, "hd.problems.isotropic(d=100)")
-    check_type("rule", rule, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
-    # Concrete arrays are checked once, when their modes are built.
-    good = has_concrete_arrays(problem) or problem.check_arrays()
-    good &= check_scalar("noise_std", problem.noise_std, NON_NEGATIVE)
-    good &= check_scalar("batch_size", batch_size, COUNT)
-    return good & check_times(times) & check_parameters(rule) & check_parameters(problem.loss)
-
-
-class Source(eqx.Module):
-    """A problem's modes and scalars, whose structure does not depend on d."""
-
-    loss: AbstractLoss
-    modes: Modes
-    noise_std: Scalar
-    d: Scalar | None
-    batch_size: Scalar
-    is_limit: bool = eqx.field(static=True)
-    infinite: tuple[Infinite, ...] = eqx.field(static=True)
-
-    def __init__(self, problem: Problem, modes: Modes, batch_size: Any, *, is_limit: bool) -> None:
-        self.loss = problem.loss
-        self.modes = modes
-        self.noise_std = as_argument(problem.noise_std)
-        self.d = None if problem.d is None else as_argument(problem.d)
-        self.batch_size = as_argument(batch_size)
-        self.is_limit = is_limit
-        self.infinite = problem.infinite
 
 
 class Model(eqx.Module):
@@ -68,8 +29,13 @@ class Model(eqx.Module):
     modes: Modes
     start: Gaussian
     requirements: Requirements
+    moments: Moments | None
+    held_out: HeldOut | None
+    exact_threshold: Scalar | None
 
     def __init__(self, source: Source) -> None:
+        self.moments, self.held_out = source.moments, source.held_out
+        self.exact_threshold = source.threshold
         lam, weights, error, teacher = source.modes
 
         def law(error: Array, optimum: Scalar) -> Gaussian:
@@ -94,6 +60,7 @@ class Model(eqx.Module):
             square_unit=risk_unit / eigenvalue_unit,
             is_limit=source.is_limit,
             infinite=source.infinite,
+            from_rows=source.threshold is not None,
         )
         length = jnp.sqrt(self.setting.square_unit)
         self.modes = Modes(lam / eigenvalue_unit, weights, error / length, teacher / length)
@@ -107,10 +74,20 @@ class Model(eqx.Module):
     def coupling(self) -> Any:
         return self_coupling(self.setting.d, self.setting.batch_size, self.setting.is_limit)
 
+    def threshold(self) -> Scalar:
+        """The largest stable constant γ for least squares, in the user's units."""
+        if self.exact_threshold is not None:
+            return self.exact_threshold
+        return threshold(self.modes, self.coupling) / self.setting.eigenvalue_unit
+
     def must_diverge(self, rule: AbstractRule) -> Bool[Array, ""]:
         """Whether the rule is known to diverge, however slowly."""
         if not (isinstance(rule, Constant) and isinstance(self.setting.loss, LeastSquares)):
             return jnp.asarray(False)
         excited = jnp.any(self.modes.eigenvalues * self.modes.error != 0)
-        gain = noise_gain(self.modes, self.coupling, rule.step_size * self.setting.eigenvalue_unit)
-        return (gain > 1 + 100 * epsilon()) & (excited | (self.setting.noise_std > 0))
+        if self.exact_threshold is None:
+            rate = rule.step_size * self.setting.eigenvalue_unit
+            is_above = noise_gain(self.modes, self.coupling, rate) > 1 + 100 * epsilon()
+        else:
+            is_above = rule.step_size > self.exact_threshold
+        return is_above & (excited | (self.setting.noise_std > 0))

@@ -106,11 +106,19 @@ def sums_read(setting: Setting, read: Callable[[Observables], Any]) -> set[tuple
     return keys
 
 
+def sums_read_by(rule: AbstractRule, setting: Setting) -> set[tuple[Kind, int]]:
+    """The sums over modes that the rule needs, beyond the gradient that it is handed."""
+
+    def run(obs: Observables) -> None:
+        decide(rule, rule.init(), None, obs, jnp.ones(()), None)
+        rule.requirements(obs)
+
+    return sums_read(setting, run)
+
+
 def is_adaptive(rule: AbstractRule, setting: Setting) -> bool:
     """Whether γ can respond to training, through an accumulator or an observable."""
-    state, one = rule.init(), jnp.ones(())
-    reads = sums_read(setting, lambda obs: decide(rule, state, None, obs, one, None))
-    return bool(jax.tree.leaves(state) or reads)
+    return bool(jax.tree.leaves(rule.init()) or sums_read_by(rule, setting))
 
 
 def blow_up_factor(adaptive: bool) -> float:

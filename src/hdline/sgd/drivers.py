@@ -14,35 +14,37 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
+from hdline import kernels
 from hdline.results import Readings, Status
 from hdline.sgd.run import Run, Saves, advance, begin, finish
-from hdline.sgd.step import Trainer
+from hdline.sgd.stepping import Stepping
+from hdline.sgd.trainer import AbstractTrainer
 
 _CHUNK_SECONDS = 0.1
 _DRAWS_IN_CACHE, _DRAWS_ON_ACCELERATOR = 2**19, 2**28
 
 
-def _lane_limit(trainer: Trainer) -> int:
+def _lane_limit(trainer: AbstractTrainer) -> int:
     """How many runs may advance side by side."""
     budget = _DRAWS_IN_CACHE if jax.default_backend() == "cpu" else _DRAWS_ON_ACCELERATOR
-    return max(1, budget // (trainer.block_length * trainer.draws_per_step))
+    return max(1, budget // (trainer.block_length * trainer.draws_per_step + 16 * trainer.model.modes.error.size))
 
 
 @eqx.filter_jit
 def drive_in_trace(
-    trainer: Trainer, key: PRNGKeyArray, runs: int, saves: Saves, valid: Array
+    trainer: AbstractTrainer, key: PRNGKeyArray, runs: int, saves: Saves, valid: Array
 ) -> tuple[Readings, Status]:
     stop = jnp.where(valid, saves.blocks[-1] + 1, 0)
 
     def whole_run(index: Array) -> tuple[Readings, Status]:
-        run = advance(trainer, begin(trainer, key, index, saves), saves, jnp.int32(0), stop)
+        run = advance(trainer, begin(trainer, key, index, saves), saves, jnp.int32(0), stop, Stepping.PLAIN)
         return finish(trainer, run, valid)
 
     return jax.lax.map(whole_run, jnp.arange(runs), batch_size=min(runs, _lane_limit(trainer)))
 
 
 def drive_from_host(
-    trainer: Trainer, key: PRNGKeyArray, runs: int, saves: Saves, progress: bool
+    trainer: AbstractTrainer, key: PRNGKeyArray, runs: int, saves: Saves, progress: bool
 ) -> tuple[Readings, Status]:
     """Advance lanes of runs on every core, in chunks short enough for Ctrl-C to be heard."""
     cores = _usable_cores() if jax.default_backend() == "cpu" else 1
@@ -97,20 +99,21 @@ def _with_callers_settings() -> Callable[..., Any]:
 
 
 @eqx.filter_jit
-def _begin_lane(trainer: Trainer, key: PRNGKeyArray, indices: Any, saves: Saves) -> Run:
+def _begin_lane(trainer: AbstractTrainer, key: PRNGKeyArray, indices: Any, saves: Saves) -> Run:
     return jax.vmap(lambda index: begin(trainer, key, index, saves))(indices)
 
 
-@eqx.filter_jit(compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore[reportCallIssue]
+@eqx.filter_jit(compiler_options=kernels.OPTIONS)  # pyright: ignore[reportCallIssue]
 def _advance_lane(
-    fixed: tuple[Trainer, Saves], lane: Run, first: Any, stop: Any
+    fixed: tuple[AbstractTrainer, Saves], lane: Run, first: Any, stop: Any
 ) -> tuple[Run, Array]:
     """Also says whether every run in the lane has overflowed, so that the rest can be skipped."""
     trainer, saves = fixed
-    lane = jax.vmap(lambda run: advance(trainer, run, saves, first, stop))(lane)
-    return lane, ~jnp.any(jnp.isfinite(jax.vmap(trainer.squared_error)(lane.state)))
+    lane = jax.vmap(lambda run: advance(trainer, run, saves, first, stop, Stepping.FUSED))(lane)
+    positions = lane.state.position.value
+    return lane, ~jnp.any(jnp.all(jnp.isfinite(positions), axis=range(1, positions.ndim)))
 
 
 @eqx.filter_jit
-def _finish_lane(trainer: Trainer, lane: Run) -> tuple[Readings, Status]:
+def _finish_lane(trainer: AbstractTrainer, lane: Run) -> tuple[Readings, Status]:
     return jax.vmap(lambda run: finish(trainer, run, jnp.asarray(True)))(lane)

@@ -1,13 +1,14 @@
 """Runs of SGD that can be advanced a block of steps at a time, reading at the save times."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from hdline.results import Readings, Status, first_status
-from hdline.sgd.step import State, Trainer
+from hdline.sgd.stepping import Stepping, sample_at, take_steps
+from hdline.sgd.trainer import AbstractTrainer, State
 
 
 class Saves(NamedTuple):
@@ -25,17 +26,17 @@ class Run(NamedTuple):
     """True also for the saves that have not been reached."""
 
 
-def begin(trainer: Trainer, key: PRNGKeyArray, index: Array, saves: Saves) -> Run:
+def begin(trainer: AbstractTrainer, key: PRNGKeyArray, index: Array, saves: Saves) -> Run:
     key, state = jax.random.fold_in(key, index), trainer.initial_state()
     shapes = jax.eval_shape(
-        lambda: trainer.read(state, jnp.zeros(()), _at(trainer.draw_block(key), 0))
+        lambda: trainer.read(state, jnp.zeros(()), sample_at(trainer.draw_block(key), 0))[0]
     )
     count = len(saves.blocks)
     readings = jax.tree.map(lambda s: jnp.zeros((count, *s.shape), s.dtype), shapes)
     return Run(key, state, readings, jnp.ones(count, bool))
 
 
-def advance(trainer: Trainer, run: Run, saves: Saves, first: Array, stop: Array) -> Run:
+def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop: Array, stepping: Stepping) -> Run:
     """Take the steps of blocks `first` to `stop` − 1. A sample depends only on its key and step."""
     length, count = trainer.block_length, len(saves.blocks)
 
@@ -43,11 +44,10 @@ def advance(trainer: Trainer, run: Run, saves: Saves, first: Array, stop: Array)
         run, next_save = carry
         samples = trainer.draw_block(jax.random.fold_in(run.key, block))
 
-        def step_at(offset: Array) -> Array:
-            return block.astype(float) * length + offset.astype(float)
+        before = block.astype(float) * length
 
-        def step(offset: Array, state: State) -> State:
-            return trainer.step(state, step_at(offset), _at(samples, offset))
+        def steps(state: State, first: Array, stop: Array) -> State:
+            return take_steps(trainer, state, samples, before, first, stop, stepping)
 
         def is_due(carry: tuple[Run, Array, Array]) -> Array:
             return (carry[1] < count) & (saves.blocks[carry[1]] == block)
@@ -55,10 +55,10 @@ def advance(trainer: Trainer, run: Run, saves: Saves, first: Array, stop: Array)
         def save(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
             run, i, reached = carry
             offset = saves.offsets[i]
-            state = jax.lax.fori_loop(reached, offset, step, run.state)
-            # The step itself may never be taken, but its step size is reported.
-            state = state._replace(valid=step(offset, state).valid)
-            reading = trainer.read(state, step_at(offset), _at(samples, offset))
+            state = steps(run.state, reached, offset)
+            # The next step may never be taken, but its step size is reported.
+            reading, valid = trainer.read(state, before + offset, sample_at(samples, offset))
+            state = state._replace(memory=state.memory._replace(valid=valid))
             readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), run.readings, reading)
             blown_up = run.blown_up.at[i].set(trainer.has_blown_up(state))
             return Run(run.key, state, readings, blown_up), i + 1, offset
@@ -66,25 +66,16 @@ def advance(trainer: Trainer, run: Run, saves: Saves, first: Array, stop: Array)
         start = (run, next_save, jnp.zeros((), jnp.int32))
         run, next_save, reached = jax.lax.while_loop(is_due, save, start)
         end = jnp.where(next_save < count, jnp.int32(length), reached)
-        return run._replace(state=jax.lax.fori_loop(reached, end, step, run.state)), next_save
+        return run._replace(state=steps(run.state, reached, end)), next_save
 
     next_save = jnp.searchsorted(saves.blocks, first)
     return jax.lax.fori_loop(first, stop, run_block, (run, next_save))[0]
 
 
-def finish(trainer: Trainer, run: Run, valid: Bool[Array, ""]) -> tuple[Readings, Status]:
+def finish(trainer: AbstractTrainer, run: Run, valid: Bool[Array, ""]) -> tuple[Readings, Status]:
     blown_up = jnp.cumsum(run.blown_up) > 0
     # One run can decay above the mean-square threshold, so it must also have grown.
     growing = trainer.model.must_diverge(trainer.rule) & (trainer.squared_error(run.state) > 1)
-    invalid = ~(valid & run.state.valid)
+    invalid = ~(valid & run.state.memory.valid)
     status = first_status((invalid, Status.invalid), (blown_up[-1] | growing, Status.diverged))
     return run.readings.masked(blown_up, jnp.full_like(blown_up, invalid)), status
-
-
-def _at(samples: Any, offset: Array | int) -> Any:
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(
-            x, offset, keepdims=False, allow_negative_indices=False
-        ),
-        samples,
-    )

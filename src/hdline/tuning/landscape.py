@@ -16,7 +16,7 @@ from hdline.numerics import Scalar, is_double
 from hdline.ode.integrate import Method
 from hdline.ode.predict import default_rtol
 from hdline.ode.solve import solve
-from hdline.problems.model import Source
+from hdline.problems.source import Source
 from hdline.results import Status, steps_at
 from hdline.rules import AbstractRule
 from hdline.tuning.objectives import AbstractObjective
@@ -87,6 +87,11 @@ class Landscape:
             _Task(source, rule, objective, _times(source, objective, horizon), fields)
             for source, objective in zip(sources, objectives, strict=True)
         ]
+
+    @property
+    def times(self) -> np.ndarray:
+        """The first problem's save times."""
+        return np.asarray(self._tasks[0].times)
 
     def each(
         self, points: Float[np.ndarray, "m n"], precise: bool = False

@@ -90,6 +90,22 @@ class TimeToTarget(AbstractObjective):
 
 
 @final
+class TestRisk(AbstractObjective):
+    description: ClassVar[str] = "held-out risk at the best stopping time"
+
+    def times(self, horizon: float) -> np.ndarray:
+        """Evenly spaced in a root of t, so that an early stop is resolved too."""
+        return horizon * np.linspace(0, 1, POINTS // 2 + 1)[1:] ** 3
+
+    def score(self, curve: Curve) -> Scalar:
+        assert curve.test_risk is not None
+        return jnp.min(_log(curve.test_risk))
+
+    def value(self, score: np.ndarray) -> np.ndarray:
+        return np.exp(score)
+
+
+@final
 class OwnObjective(AbstractObjective):
     description: ClassVar[str] = "given objective"
     function: Callable[[Curve], Any]

@@ -37,6 +37,7 @@ class Tuned:
         at_floor: Whether the final risk reached the floor of accuracy, so that the time to get
             there was minimised in its place.
         status: The prediction's status at this setting; the first that is not ok, if several.
+        stop_time: For the objective "test_risk", the t at which to stop. Else the horizon.
         ranges: If asked for, each field's interval within 5% of the best, with the others fixed.
     """
 
@@ -49,6 +50,7 @@ class Tuned:
     at_floor: bool
     status: Status
     message: str
+    stop_time: float
     ranges: dict[str, tuple[Any, Any]] | None
     _around: tuple[Landscape, Space, np.ndarray] = field(compare=False)
 

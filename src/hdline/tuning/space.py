@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from scipy.stats import qmc
 
 from hdline.checks import FRACTION, NON_NEGATIVE, POSITIVE, parameters
-from hdline.problems.model import Model, Source
-from hdline.problems.stability import threshold
+from hdline.problems.model import Model
+from hdline.problems.source import Source
 from hdline.rules import AbstractRule
 
 Bounds = Mapping[str, tuple[float | None, float | None]]
@@ -33,7 +33,7 @@ class Scales(NamedTuple):
 def scales_of(source: Source, horizon: Array) -> Scales:
     model = Model(source)
     unit, (lam, _, error, _) = model.setting.eigenvalue_unit, model.modes
-    stable = threshold(model.modes, model.coupling)
+    stable = model.threshold() * unit
     stable = jnp.where(stable < jnp.inf, stable, 1)
     # Only the error that training can reach within the horizon counts.
     reachable = jnp.sum(error**2 * -jnp.expm1(-2 * stable * lam * horizon))
@@ -84,6 +84,7 @@ class Space:
         horizon: float,
         frozen: Iterable[str],
         bounds: Bounds,
+        largest_step_size: float,
     ) -> None:
         known = {name: (value, metadata) for name, value, metadata in parameters(rule)}
         frozen = [frozen] if isinstance(frozen, str) else frozen
@@ -108,7 +109,8 @@ class Space:
             logarithmic = domain in (POSITIVE, NON_NEGATIVE, FRACTION)
             field = Field(name, value.shape, metadata["unit"], logarithmic)
             likely = field.encode(ranges.get(field.unit, _around(field, np.asarray(value))))
-            limits = _limits(field, bounds.get(name), 1.0 if domain is FRACTION else np.inf)
+            ceiling = largest_step_size if field.unit == "step_size" else np.inf
+            limits = _limits(field, bounds.get(name), 1.0 if domain is FRACTION else ceiling)
             margin = _BEYOND_STARTS if logarithmic else 100 * np.ptp(likely)
             likely = _moved_inside(likely, limits)
             fields.append(field)
@@ -184,6 +186,8 @@ def _limits(field: Field, bound: Any, ceiling: float) -> np.ndarray:
             f"bounds[{field.name!r}] must be a pair with {floor:g} ≤ low < high, but it is "
             f"{bound!r}. Use None for an open end, or `frozen` to fix a field."
         )
+    if low >= ceiling:
+        raise ValueError(f"{field.name} must stay below {ceiling:g}, but its bounds are {bound!r}.")
     return field.encode([low, min(high, ceiling)])
 
 

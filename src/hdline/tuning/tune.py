@@ -8,8 +8,7 @@ from tqdm.auto import tqdm
 
 from hdline.checks import POSITIVE, as_floats, check_scalar
 from hdline.numerics import is_double, is_traced
-from hdline.problems import Problem
-from hdline.problems.model import check_inputs
+from hdline.problems.source import AnyProblem, check_inputs
 from hdline.results import Curve, steps_at
 from hdline.rules import AbstractRule
 from hdline.tuning.objectives import (
@@ -17,17 +16,21 @@ from hdline.tuning.objectives import (
     FinalRisk,
     MeanLogRisk,
     OwnObjective,
+    TestRisk,
     TimeToTarget,
 )
 from hdline.tuning.result import Tuned
 from hdline.tuning.space import Bounds
 from hdline.tuning.tuner import Tuner
 
-Objective = Literal["final_risk", "mean_log_risk", "time_to_target"] | Callable[[Curve], Any]
+Objective = (
+    Literal["final_risk", "mean_log_risk", "time_to_target", "test_risk"] | Callable[[Curve], Any]
+)
+_NAMED = {"final_risk": FinalRisk, "mean_log_risk": MeanLogRisk, "test_risk": TestRisk}
 
 
 def tune(
-    problem: Problem | Sequence[Problem],
+    problem: AnyProblem | Sequence[AnyProblem],
     rule: AbstractRule,
     horizon: float,
     *,
@@ -50,8 +53,9 @@ def tune(
         batch_size: B, the samples per step.
         objective: "final_risk" is the log of the final excess risk. If that reaches the floor of
             accuracy, the time to get there is minimised in its place. "mean_log_risk" is its
-            mean over evenly spaced times, and "time_to_target" the time to reach `target`. Or
-            give a JAX function of the `Curve` at 201 evenly spaced times.
+            mean over evenly spaced times, and "time_to_target" the time to reach `target`.
+            "test_risk" is a `DataProblem`'s held-out risk at the best stopping time. Or give a
+            JAX function of the `Curve` at 201 evenly spaced times.
         target: The excess risk to reach, for "time_to_target".
         frozen: The names of fields to leave as they are.
         bounds: (low, high) for any field, with None for an open end.
@@ -62,6 +66,8 @@ def tune(
     problems = list(problem) if isinstance(problem, Sequence) else [problem]
     _check(problems, rule, horizon, batch_size, combine)
     goal = _objective(objective, target)
+    if isinstance(goal, TestRisk) and not all(getattr(p, "test", None) for p in problems):
+        raise ValueError("The objective 'test_risk' needs a DataProblem with test=(features, targets).")
     with tqdm(disable=not progress, leave=False, desc="tuning", unit=" steps") as bar:
         tuner = Tuner(problems, rule, float(horizon), batch_size, frozen, bounds, combine, bar)
         if target is not None and target >= tuner.initial_risks.min():
@@ -83,7 +89,7 @@ def tune(
 
 
 def _check(
-    problems: list[Problem], rule: AbstractRule, horizon: float, batch_size: int, combine: str
+    problems: list[AnyProblem], rule: AbstractRule, horizon: float, batch_size: int, combine: str
 ) -> None:
     if is_traced(problems, rule, horizon, batch_size):
         raise ValueError("tune drives its search from the host, so call it outside jit and vmap.")
@@ -106,9 +112,9 @@ def _objective(objective: Objective, target: float | None) -> AbstractObjective:
         return TimeToTarget(as_floats(np.log(target)))
     if callable(objective):
         return OwnObjective(objective)
-    if objective not in ("final_risk", "mean_log_risk"):
+    if not isinstance(objective, str) or objective not in _NAMED:
         raise ValueError(
-            "objective must be 'final_risk', 'mean_log_risk', 'time_to_target' or a function of "
+            f"objective must be {', '.join(map(repr, _NAMED))}, 'time_to_target' or a function of "
             f"the curve, but it is {objective!r}."
         )
-    return FinalRisk() if objective == "final_risk" else MeanLogRisk()
+    return _NAMED[objective]()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,18 +11,19 @@ from tqdm.auto import tqdm
 
 from hdline.checks import as_floats
 from hdline.numerics import is_double
-from hdline.ode.predict import choose_modes, predict
-from hdline.problems import Problem
-from hdline.problems.model import Source
+from hdline.ode.predict import predict
+from hdline.problems.source import AnyProblem, compressed_source
 from hdline.results import Curve, Status
 from hdline.rules import AbstractRule
 from hdline.tuning.landscape import Landscape
-from hdline.tuning.objectives import AbstractObjective, OwnObjective, TimeToTarget
+from hdline.tuning.objectives import AbstractObjective, OwnObjective, TestRisk, TimeToTarget
 from hdline.tuning.result import Tuned, good_ranges
 from hdline.tuning.search import STARTS, Found, search
 from hdline.tuning.space import Bounds, Space, scales_of, with_values
 
 _CANDIDATES_PER_FIELD = 24
+_SAFE_SHARE = 0.9
+"""On data the model does not see the true threshold coming, so step sizes stay this far below."""
 _ON_BOUND = 1e-3
 """A coordinate this close to a bound is put on it."""
 
@@ -29,7 +31,7 @@ _ON_BOUND = 1e-3
 class Tuner:
     def __init__(
         self,
-        problems: list[Problem],
+        problems: list[AnyProblem],
         rule: AbstractRule,
         horizon: float,
         batch_size: int,
@@ -40,14 +42,11 @@ class Tuner:
     ) -> None:
         self._problems, self._rule, self._horizon = problems, rule, horizon
         self._batch_size, self._worst_case, self._bar = batch_size, combine == "worst", bar
-        self._sources = [
-            Source(
-                problem, choose_modes(problem, batch_size), batch_size, is_limit=problem.is_limit
-            )
-            for problem in problems
-        ]
+        self._sources = [compressed_source(problem, batch_size) for problem in problems]
         scales = [scales_of(source, as_floats(horizon)) for source in self._sources]
-        self._space = Space(rule, scales, horizon, frozen, bounds or {})
+        thresholds = [s.threshold for s in self._sources if s.threshold is not None]
+        ceiling = _SAFE_SHARE * float(min(thresholds, default=np.inf))
+        self._space = Space(rule, scales, horizon, frozen, bounds or {}, ceiling)
         self._candidates = self._space.candidates(_CANDIDATES_PER_FIELD * len(self._space.fields))
         self.initial_risks = np.array([scale.excess_risk for scale in scales], float)
 
@@ -93,8 +92,11 @@ class Tuner:
             for field, part in space.slices().items()
             if np.any(space.bounded[field.name] & [at_low[part].any(), at_high[part].any()])
         )
-        statuses = (curve.status for curve in self._curves(point, [self._horizon]))
-        status = next((status for status in statuses if status != Status.ok), Status.ok)
+        times = self._landscape.times if isinstance(landscape.objective, TestRisk) else [self._horizon]
+        curves, stop_time = self._curves(point, times), self._horizon
+        status = next((curve.status for curve in curves if not curve.ok), Status.ok)
+        if isinstance(landscape.objective, TestRisk):
+            stop_time = float(times[landscape.combined(np.log([c.test_risk for c in curves])).argmin()])
 
         objective, notes = (
             landscape.objective.description,
@@ -120,6 +122,7 @@ class Tuner:
             at_floor=at_floor,
             status=status,
             message="; ".join(notes),
+            stop_time=stop_time,
             ranges=good_ranges(landscape, space, point) if ranges else None,
             _around=(landscape, space, point),
         )
@@ -154,6 +157,6 @@ class Tuner:
         rule = with_values(self._rule, self._space.fields, point)
         return jax.tree.map(lambda x: as_floats(x) if isinstance(x, np.ndarray) else x, rule)
 
-    def _curves(self, point: np.ndarray, times: list[float]) -> list[Curve]:
+    def _curves(self, point: np.ndarray, times: Any) -> list[Curve]:
         rule = self._rule_at(point)
         return [predict(p, rule, times, batch_size=self._batch_size) for p in self._problems]

@@ -1,0 +1,1 @@
+"""Multi-pass least squares on a user's own rows."""

@@ -1,0 +1,108 @@
+"""Multi-pass SGD on a table's rows. The position is X − X₀, with a row for each target column."""
+
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from hdline.checks import as_floats
+from hdline.numerics import Scalar, Total, dot, is_double
+from hdline.observables import Kind
+from hdline.problems import DataProblem
+from hdline.problems.data.basis import Quadratic
+from hdline.sgd.trainer import AbstractTrainer
+
+
+class Rows(NamedTuple):
+    features: Any
+    residuals: Float[Array, "n columns"]
+    """At X₀."""
+    vectors: Float[Array, "d rank"]
+    norms: Float[Array, "2 n"]
+    """‖f‖² and ⟨f, Kf⟩/λ_max for each row, which the greedy rules need."""
+    held_out: Quadratic | None
+
+
+def rows_of(problem: DataProblem, with_norms: bool) -> Rows:
+    def on_device() -> Rows:
+        features, held_out = problem.train.features, problem.test_risk()
+        residuals = np.vstack([part for _, part in problem.train.chunks(problem.start)])
+        # Narrow types stay narrow, and on a CPU a mapped file is not copied.
+        if not features.dtype.isnative or features.itemsize > (8 if is_double() else 4):
+            features = features.astype(jnp.result_type(float))
+        with jax.ensure_compile_time_eval():
+            features = jax.device_put(features, may_alias=True)
+        rest = residuals, problem.basis.vectors, np.zeros((2, 0)), held_out
+        return Rows(features, *jax.tree.map(as_floats, rest))
+
+    def norms() -> Array:
+        lam, chunks = problem.basis.eigenvalues, problem.train.chunks(problem.start)
+        weights = np.stack([np.ones_like(lam), lam / lam[-1]])
+        return as_floats(np.hstack([weights @ (f @ problem.basis.vectors).T ** 2 for f, _ in chunks]))
+
+    rows = problem.keep(("rows", is_double()), on_device)
+    return rows._replace(norms=problem.keep(("norms", is_double()), norms)) if with_norms else rows
+
+
+@final
+class RowTrainer(AbstractTrainer):
+    rows: Rows
+
+    @property
+    def draws_per_step(self) -> int:
+        return self.batch_size
+
+    def draw_block(self, key: PRNGKeyArray) -> Int[Array, "steps batch"]:
+        shape = self.block_length, self.batch_size
+        return jax.random.randint(key, shape, 0, len(self.rows.features), jnp.uint32)
+
+    def start(self) -> Array:
+        return jnp.zeros((self.rows.residuals.shape[1], self.rows.features.shape[1]))
+
+    def error(self, position: Array) -> Array:
+        return self.model.modes.error + self.shift(Total(position, None))
+
+    def shift(self, position: Total) -> Array:
+        along = jnp.append(0, self._along_eigenvectors(position.value))
+        return along / jnp.sqrt(self.model.setting.square_unit)
+
+    def examples(self, samples: Array) -> Array:
+        return _take(self.rows.features, samples).astype(float)
+
+    def slopes(self, outputs: Array, sample: Array) -> Float[Array, "columns batch"]:
+        return outputs + _take(self.rows.residuals, sample).T
+
+    def gradient(self, position: Array, sample: Array) -> tuple[Array, Scalar]:
+        examples = self.examples(sample)
+        if self.batch_size > 1:
+            gradient = dot(self.slopes(dot(position, examples.T), sample), examples)
+            return gradient, jnp.sum(gradient**2)
+        slopes = self.slopes(jnp.sum(position * examples, axis=1, keepdims=True), sample)
+        return slopes * examples, jnp.sum(slopes**2) * jnp.sum(examples**2)
+
+    def test_risk(self, position: Total) -> Scalar | None:
+        held_out = self.rows.held_out
+        return held_out and held_out.at(self._along_eigenvectors(position.value))
+
+    def sums(self, position: Total, kind: Kind, power: int) -> Scalar:
+        setting = self.model.setting
+        if (kind, power) == ("moved", 0):
+            return jnp.sum(position.value**2) / setting.square_unit
+        if kind != "power":
+            return super().sums(position, kind, power)
+        if not self.rows.norms.size:  # Then the rule does not read it.
+            return jnp.ones(())
+        residuals = dot(self.rows.features.astype(float), position.value.T) + self.rows.residuals
+        one_row = jnp.mean(self.rows.norms[power] * jnp.sum(residuals**2, axis=1))
+        one_row /= setting.risk_unit * setting.eigenvalue_unit
+        others = (setting.batch_size - 1) * self.sums(position, "ee", power + 2)
+        return (one_row + others) / setting.dimension
+
+    def _along_eigenvectors(self, position: Array) -> Float[Array, "rank columns"]:
+        return dot(position, self.rows.vectors).T
+
+
+def _take(table: Array, indices: Array) -> Array:
+    return table.at[indices].get(mode="promise_in_bounds")
