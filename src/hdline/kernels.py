@@ -3,52 +3,104 @@
 XLA otherwise dispatches each operation on its own, which takes longer than the arithmetic.
 """
 
+import contextvars
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import subjaxprs
+from jax.extend.core import find_top_trace, subjaxprs
 
-OPTIONS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_cpu_prefer_vector_width": 512,
-}
-"""For the outermost `jit`. A call into XLA's library of kernels cannot be part of another."""
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-_NEEDS_THE_HINT = jax.__version_info__ < (0, 11)
+# A call into XLA's library of kernels cannot be part of another kernel.
+_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+_IS_TESTED = jax.__version_info__ < (0, 13)
+"""The hint is internal to XLA, so it is given only to the versions that it was tested on."""
 _FUSIBLE = frozenset(
-    """abs add add_any and asin atan atan2 broadcast_in_dim clamp closed_call concatenate cond
-    convert_element_type copy cos custom_jvp_call div dot_general dynamic_slice eq erf erf_inv erfc
-    exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul
-    ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape round
-    rsqrt scan select_n shift_right_arithmetic shift_right_logical sign sin slice split sqrt square
-    squeeze stack stop_gradient sub tanh transpose unstack while bitcast_convert_type le_to lt_to tile
-    """.split()  # noqa: SIM905
+    """abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim clamp
+    closed_call concatenate cond convert_element_type copy cos custom_jvp_call div dot_general
+    dynamic_slice eq erf erf_inv erfc exp expm1 floor gather ge gt integer_pow iota is_finite jit le
+    le_to log log1p logistic lt lt_to max min mul ne neg nextafter nonbatchable nondifferentiable
+    nondifferentiable_backward not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum
+    rem reshape round rsqrt scan select_if_vmap select_n shift_right_arithmetic shift_right_logical
+    sign sin slice split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack
+    unvmap_all unvmap_any unvmap_max while""".split()  # noqa: SIM905
 )
+_WRITES = frozenset(["dynamic_update_slice", "maybe_set", "scatter"])
+
+_in_own_program = contextvars.ContextVar("in_own_program", default=False)
 
 
-def one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, fused if it can be. Only for programs compiled with `OPTIONS`."""
-    if jax.default_backend() != "cpu" or not _NEEDS_THE_HINT:
-        return function(*arguments)
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    inputs = traced.consts, jax.tree.leaves(arguments)
+def is_outermost() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is in progress."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
+def may_fuse() -> bool:
+    return _in_own_program.get()
+
+
+def program(function: _F) -> _F:
+    """`equinox.filter_jit`, except that an outermost call on a CPU may use `one_kernel`.
+
+    The function must not call another jitted one that does, since that trace would be shared.
+    """
+
+    @functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=_OPTIONS)
+    def own(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
+        leaves = (other if array is None else array for array, other in zip(arrays, others, strict=True))
+        token = _in_own_program.set(_IS_TESTED)
+        try:
+            return function(*jax.tree.unflatten(structure, leaves))
+        finally:
+            _in_own_program.reset(token)
+
+    nested = eqx.filter_jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if not is_outermost() or jax.default_backend() != "cpu":
+            return nested(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        arrays = [leaf if hasattr(leaf, "dtype") else None for leaf in leaves]
+        others = tuple(None if hasattr(leaf, "dtype") else leaf for leaf in leaves)
+        return own(arrays, others, structure)
+
+    return call  # pyright: ignore[reportReturnType]
+
+
+def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
+    """`function()`, as one kernel if this is a `program` and all of its operations allow that."""
+    if not may_fuse():
+        return function()
+    traced, shapes, static = eqx.filter_make_jaxpr(function)()
 
     @jax.jit
-    def kernel(consts: Any, leaves: Any) -> Any:
+    def kernel(inputs: Any) -> Any:
         # XLA aborts on a kernel with an unused parameter, so all of them are handed back.
-        return eval_jaxpr(traced.jaxpr, consts, *leaves), consts, leaves
+        return eval_jaxpr(traced.jaxpr, inputs), inputs
 
-    results = kernel(*inputs)
-    if set(_primitives(traced.jaxpr)) <= _FUSIBLE:
+    results = kernel(traced.consts)
+    print({e.primitive.name for e in _equations(traced.jaxpr) if not _is_fusible(e, under_vmap)} or '', end='')  # DEBUG
+    if all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         results = jax.lax.optimization_barrier(results)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results[0])
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results[0]), static)
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    yield from (equation.primitive.name for equation in jaxpr.eqns)
+def _is_fusible(equation: Any, under_vmap: bool) -> bool:
+    name = equation.primitive.name
+    if name not in _WRITES:
+        return name in _FUSIBLE
+    # A write must go to one place. Under `vmap` it may become one to many.
+    return not under_vmap and (name != "scatter" or equation.invars[1].aval.size == 1)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _primitives(inner)
+        yield from _equations(inner)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hdline as hd
-from hdline.ode.jacobian import Jacobian
 from hdline.ode.rodas import Rodas
+from hdline.ode.state import Jacobian, State, with_true_sums
 from hdline.ode.system import System
 from hdline.problems.model import Model
 from hdline.problems.modes import all_modes
@@ -19,8 +19,10 @@ class Riccati(eqx.Module):
     """y′ = y² cos t, whose solution from y(0) = ½ is 1/(2 − sin t)."""
 
     def linearise(self, t, y):
-        split = Jacobian([[y * jnp.cos(t)]], y[None] * jnp.cos(t), jnp.ones((1, 1)))
-        return split, -(y**2) * jnp.sin(t)
+        half = y.summary * jnp.cos(t)
+        through_summary = State({"y": half[None]}, half[None])
+        split = Jacobian({"y": {"y": half}}, through_summary, {"y": jnp.ones((1, 1))})
+        return split, jax.tree.map(lambda y: -(y**2) * jnp.sin(t), y)
 
 
 def test_rodas_and_its_dense_output_have_order_five():
@@ -28,12 +30,13 @@ def test_rodas_and_its_dense_output_have_order_five():
 
     @jax.jit
     def errors(step):
-        term = diffrax.ODETerm(lambda t, y, args: y**2 * jnp.cos(t))
+        term = diffrax.ODETerm(lambda t, y, args: jax.tree.map(lambda y: y**2 * jnp.cos(t), y))
+        start = State({"y": jnp.array([0.5])}, jnp.array([0.5]))
         saveat = diffrax.SaveAt(ts=times)
         y = diffrax.diffeqsolve(
-            term, Rodas(), 0, 2, step, jnp.array([0.5]), Riccati(), saveat=saveat
+            term, Rodas(), 0, 2, step, start, Riccati(), saveat=saveat
         )
-        error = jnp.abs(y.ys[:, 0] - 1 / (2 - jnp.sin(times)))
+        error = jnp.abs(y.ys.rows["y"][:, 0] - 1 / (2 - jnp.sin(times)))
         return jnp.array([error[-1], error.max()])
 
     np.testing.assert_allclose(np.log2(errors(1 / 16) / errors(1 / 32)), 5, atol=0.35)
@@ -47,10 +50,11 @@ def test_the_structured_solve_inverts_the_true_jacobian():
     def residual(source, rule):
         system = System(Model(source), rule, with_means=True)
         t, y = jnp.ones(()), system.initial_state()
-        y = y + 0.1 * system.derivative(t, y)
-        v = jnp.cos(jnp.arange(y.size))
+        y = jax.tree.map(lambda y, rate: y + 0.1 * rate, y, system.derivative(t, y))
+        v = with_true_sums(system.weights, jax.tree.map(lambda y: jnp.cos(jnp.arange(y.size)), y))
         x = system.linearise(t, y)[0].resolvent(7.0)(v)
-        return x - 7.0 * jax.jvp(lambda y: system.derivative(t, y), (y,), (x,))[1] - v
+        product = jax.jvp(lambda y: system.derivative(t, y), (y,), (x,))[1]
+        return jnp.concatenate(jax.tree.leaves(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v)))
 
     np.testing.assert_allclose(residual(source, hd.AdaGradNorm(0.5, 2.0)), 0, atol=1e-11)
 

@@ -1,5 +1,6 @@
 """Error control in terms of what the user reads, for any diffrax solver."""
 
+import functools
 from typing import Any, final
 
 import diffrax
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
-from jaxtyping import Array
 
 from hdline.numerics import Scalar, dot, epsilon, is_double, ratio, root
-from hdline.ode.system import State, Summary, System
+from hdline.ode.state import State, Summary, with_true_sums
+from hdline.ode.system import System
 
 _STRICTNESS = 10
 _PEAK_SAMPLES = 16
@@ -61,23 +62,21 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
         y1, error, dense, solver_state, result = self.solver.step(
             terms, t0, t1, y0, args, solver_state, made_jump
         )
+        y1 = args.settled(y1, args.step_size(t1, y1.summary))
         system, before, after, error = _without_gradients((args, y0, y1, error))
         # At the floor of rounding there are no digits left to get right.
-        at_floor = jnp.minimum(ratio(1e3 * system.floor, system.summarise(before)[1]), 1)
+        at_floor = jnp.minimum(ratio(1e3 * system.floor, before.summary[1]), 1)
         tolerance = self.rtol + at_floor * jnp.sqrt(self.rtol)
         excess = _relative_error(system, before, after, error) / tolerance
         if args.has_peak:
-            # Interpolation is linear, so it can work on summaries in place of whole states.
-            summarise = jnp.vectorize(args.summarise, signature="(n)->(r)")
-            path = self.solver.interpolation_cls(t0=t0, t1=t1, **jax.tree.map(summarise, dense))
-            peak, corner = _peak_and_corner(args, path, t0, t1, summarise(y0), summarise(y1))
+            path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
+            peak, corner = _peak_and_corner(args, path, t0, t1, y0.summary, y1.summary)
             excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
-            y1 = y1.at[-1].set(peak)
-        y1 = args.with_step_size(y1, system.step_size(t1, system.summarise(after)))
+            y1 = args.with_peak(y1, peak)
         # A step that rounding cannot shorten has to do.
         excess = jnp.where(t1 - t0 <= 4 * epsilon() * t0, 0.01 * jnp.minimum(excess, 1), excess)
-        excess = jnp.where(jnp.all(jnp.isfinite(y1)), excess, jnp.inf)
-        error = jnp.full_like(y1, jax.lax.stop_gradient(excess))
+        excess = jnp.where(jnp.all(jnp.isfinite(y1.summary)), excess, jnp.inf)
+        error = jax.tree.map(lambda x: jnp.full_like(x, jax.lax.stop_gradient(excess)), y1)
         return y1, error, dense, solver_state, result
 
 
@@ -86,7 +85,7 @@ def _peak_and_corner(
 ) -> tuple[Scalar, Scalar]:
     """The running maximum after a step, and the relative size of any corner that the step cut."""
     times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES
-    inside = jax.vmap(lambda t: system.watched(t, path.evaluate(t)))(times)
+    inside = jax.vmap(lambda t: system.watched(t, path.evaluate(t).summary))(times)
     first, last = system.watched(t0, y0), system.watched(t1, y1)
     peak = jnp.maximum(y0[-1], jnp.max(jnp.append(inside, last)))
     # The step let γ follow the quantity down from any peak inside it.
@@ -100,13 +99,15 @@ def _without_gradients(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
-def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> Scalar:
+def _relative_error(system: System, y0: State, y1: State, estimates: State) -> Scalar:
     """The largest relative error in any summary, with no credit for cancellation between modes."""
-    estimates, weights = jnp.atleast_2d(estimates), jnp.abs(system.projection)
-    size = jnp.maximum(jnp.abs(y0), jnp.abs(y1))
-    sizes, errors = dot(weights, size), dot(weights, jnp.max(jnp.abs(estimates), axis=0))
+    estimates = jax.tree.map(lambda each, y: each.reshape(-1, *y.shape), estimates, y0)
+    weights = jax.tree.map(jnp.abs, system.weights)
+    size = jax.tree.map(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), y0, y1)
+    error = jax.tree.map(lambda each: functools.reduce(jnp.maximum, jnp.abs(each)), estimates)
+    sizes, errors = (with_true_sums(weights, y).summary for y in (size, error))
     # A cross term can pass through zero, so it is measured against its Cauchy–Schwarz bound.
-    lam, square = system.model.modes.eigenvalues, system.unpack(size)["square"]
+    lam, square = system.model.modes.eigenvalues, size.rows["square"]
     for i, (kind, power) in enumerate(system.keys):
         if kind == "es":
             bound = root(dot(lam**power, square)) * root(system.fixed["ss", power])
@@ -118,17 +119,17 @@ def _relative_error(system: System, y0: State, y1: State, estimates: Array) -> S
     errors = jnp.where(is_sum, errors / (sizes + negligible), _STRICTNESS * ratio(errors, sizes))
     worst = jnp.max(errors[: sizes.size - system.has_peak])
     if system.is_adaptive and is_double():
-        worst *= jnp.where(sizes[0] > 1.0001 * dot(weights[0], y0), _STRICTNESS, 1)
+        worst *= jnp.where(sizes[0] > 1.0001 * y0.summary[0], _STRICTNESS, 1)
     if system.model.setting.loss.residual_only:
         return worst
 
     # Near a large teacher the loss turns on two small differences of large sums: the variance of
     # the output, and of its part that the target does not explain.
-    now, c = system.sums(system.summarise(y1)), system.model.setting.optimum
+    now, c = system.sums(y1.summary), system.model.setting.optimum
     ee, es, ss = (now(kind, 1) for kind in ("ee", "es", "ss"))
     slack = (1e-3 if is_double() else 1e-2) * sizes[0] + negligible
-    for estimate in estimates:
-        change = system.sums(system.summarise(estimate))
+    for estimate in estimates.summary:
+        change = system.sums(estimate)
         for shift in (c, -ratio(es, ss)):
             variance = jnp.abs(ee + 2 * shift * es + shift**2 * ss)
             error = jnp.abs(change("ee", 1) + 2 * shift * change("es", 1))
@@ -150,8 +151,8 @@ def controller() -> diffrax.PIDController:
     return _Controller(rtol=0.0, atol=1.0, norm=_first)
 
 
-def _first(errors: Array) -> Scalar:
-    return errors[0]
+def _first(errors: State) -> Scalar:
+    return errors.summary[0]
 
 
 def _with_root_tolerances(solver: Any) -> Any:

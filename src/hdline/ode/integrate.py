@@ -1,5 +1,6 @@
 """Follow the system in time: step by step at first, then as an ODE."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from hdline.checks import Requirements, all_met
+from hdline.kernels import may_fuse, one_kernel
 from hdline.numerics import Scalar, ratio
 from hdline.ode.control import Controlled, controller
 from hdline.ode.rodas import Rodas
-from hdline.ode.system import State, Summary, System
+from hdline.ode.state import State
+from hdline.ode.system import System
 
 DISCRETE_STEPS = 1024
 """At finite d, this many steps are taken one by one before the ODE takes over."""
@@ -25,7 +28,7 @@ _TOO_MANY_JUMPS = (
     "Give their times to Schedule(fn, jumps=…), or use simulate."
 )
 
-Record = Callable[[State, Summary], Array]
+Record = Callable[[State], Array]
 """What to keep of the state at a save time, as a vector."""
 
 
@@ -33,6 +36,13 @@ class Method(NamedTuple):
     rtol: Scalar
     solver: diffrax.AbstractSolver | None = None
     adjoint: diffrax.AbstractAdjoint | None = None
+
+
+class _OneKernel(diffrax.ForwardMode):
+    """For a solve that nothing differentiates."""
+
+    def loop(self, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return one_kernel(lambda: diffrax.ForwardMode().loop(**options))
 
 
 def take_steps(
@@ -45,11 +55,22 @@ def take_steps(
 
     def advance(carry: tuple[State, Requirements], step: Array) -> tuple[Any, Array]:
         y, met = carry
-        summary = system.summarise(y)
-        stepped, now = system.sgd_step(step.astype(float), y, summary)
-        is_sound = ~system.has_blown_up(summary)
+        stepped, now = system.sgd_step(step.astype(float), y)
+        is_sound = ~system.has_blown_up(y.summary)
         met = {name: met[name] & (now[name] | ~is_sound | (step > steps[-1])) for name in met}
-        return (jnp.where(is_sound & (step < steps[-1]), stepped, y), met), record(y, summary)
+        keep = functools.partial(jnp.where, is_sound & (step < steps[-1]))
+        return (jax.tree.map(keep, stepped, y), met), record(y)
+
+    saved = jnp.tile(record(y), (len(steps) + 1, 1))
+    if may_fuse():
+
+        def save(step: Array, outer: tuple[Any, Array]) -> tuple[Any, Array]:
+            carry, kept = advance(outer[0], step)
+            return carry, jax.lax.dynamic_update_index_in_dim(outer[1], kept, slots[step], 0)
+
+        last = jnp.minimum(steps[-1] + 1, DISCRETE_STEPS)
+        (y, met), saved = one_kernel(lambda: jax.lax.fori_loop(0, last, save, ((y, met), saved)))
+        return saved[slots[steps]], y, met
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def block(carry: tuple[State, Requirements], first: Array) -> tuple[Any, Array]:
@@ -63,7 +84,6 @@ def take_steps(
         needed = eqxi.unvmap_any(first <= steps[-1])
         return jax.lax.cond(needed, run, lambda *same: same, *outer), None
 
-    saved = jnp.tile(record(y, system.summarise(y)), (len(steps) + 1, 1))
     firsts = jnp.arange(0, DISCRETE_STEPS, _BLOCK)
     ((y, met), saved), _ = jax.lax.scan(run_block, ((y, met), saved), firsts)
     return saved[slots[steps]], y, met
@@ -93,22 +113,21 @@ def solve_ode(
         args=system,
         saveat=diffrax.SaveAt(
             subs=[
-                diffrax.SubSaveAt(ts=times, fn=lambda t, y, args: record(y, args.summarise(y))),
+                diffrax.SubSaveAt(ts=times, fn=lambda t, y, args: record(y)),
                 diffrax.SubSaveAt(t1=True),
             ]
         ),
         stepsize_controller=control,
-        adjoint=method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS),
+        adjoint=_OneKernel() if may_fuse() else method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS),
         event=diffrax.Event(_must_stop),
         max_steps=_MAX_STEPS if method.solver is None else _MAX_STEPS_OF_OTHER_SOLVERS,
         throw=False,
     )
     assert solution.ts is not None
     assert solution.ys is not None
-    t, y = solution.ts[1][0], solution.ys[1][0]
-    summary = system.summarise(y)
-    excused = system.has_blown_up(summary) | (times[-1] == t0)
-    met = {name: held | excused for name, held in system.requirements(t, summary).items()}
+    t, y = jax.tree.map(lambda values: values[0], (solution.ts[1], solution.ys[1]))
+    excused = system.has_blown_up(y.summary) | (times[-1] == t0)
+    met = {name: held | excused for name, held in system.requirements(t, y.summary).items()}
     return solution.ys[0], y, met | listed
 
 
@@ -117,12 +136,11 @@ def _derivative(t: Any, y: State, system: System) -> State:
 
 
 def _must_stop(t: Scalar, y: State, args: System, **_: Any) -> Bool[Array, ""]:
-    summary = args.summarise(y)
-    return args.has_blown_up(summary) | ~all_met(args.requirements(t, summary))
+    return args.has_blown_up(y.summary) | ~all_met(args.requirements(t, y.summary))
 
 
 def _first_step(system: System, t0: Scalar, t1: Scalar, y: State) -> Scalar:
     """A small fraction of the time in which the fastest summary would change entirely."""
-    speed = jnp.max(ratio(jnp.abs(system.summarise(system.derivative(t0, y))), system.summarise(y)))
+    speed = jnp.max(ratio(jnp.abs(system.derivative(t0, y).summary), y.summary))
     span = t1 - t0
     return jnp.where(speed * span > 1, ratio(0.03, speed), 0.03 * span)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from hdline.numerics import Scalar, dot, ratio
 from hdline.observables import Kind, Observables, iterate_moments, statistics_of
-from hdline.ode.system import Probe, State, Summary, System
+from hdline.ode.state import State, Summary
+from hdline.ode.system import Probe, System
 from hdline.results import Readings
 
 Record = Float[Array, " record"]
@@ -33,11 +34,10 @@ class Recorder:
     ) -> None:
         self._system, self._profiles = system, profiles
         self._with_modes, self._probe = with_modes, probe
-        y = system.initial_state()
-        self.initial, self._unravel = ravel_pytree(self._snapshot(y, system.summarise(y)))
+        self.initial, self._unravel = ravel_pytree(self._snapshot(system.initial_state()))
 
-    def record(self, y: State, summary: Summary) -> Record:
-        return ravel_pytree(self._snapshot(y, summary))[0]
+    def record(self, y: State) -> Record:
+        return ravel_pytree(self._snapshot(y))[0]
 
     def summary(self, record: Record) -> Summary:
         return self._unravel(record).summary
@@ -68,12 +68,14 @@ class Recorder:
         removed = ratio(-jnp.sign(model.modes.error) * shift, jnp.abs(model.modes.error))
         return model.held_out.of_mean.at(removed) + model.setting.risk_unit * variance / 2
 
-    def _snapshot(self, y: State, summary: Summary) -> _Snapshot:
+    def _snapshot(self, y: State) -> _Snapshot:
         model = self._system.model
         setting, (lam, weights, _, teacher) = model.setting, model.modes
-        rows = self._system.unpack(y)
+        rows, summary, _ = y
         ee, mean = rows["square"], rows.get("mean", jnp.zeros_like(teacher))
-        lengths = {"ee": dot(ee, jnp.ones_like(ee)), "es": dot(mean, teacher)}
+        # Training leaves the error in K's null space as it was.
+        null = jnp.sum(jnp.where(lam > 0, 0, model.modes.error**2))
+        lengths = {"ee": summary[1] + null, "es": dot(mean, teacher) if "mean" in rows else 0 * null}
         moments = ee, mean * teacher, teacher**2
         statistics = statistics_of(setting, self._profiles, moments)
         parts = {name: (value.real, value.imag) for name, value in statistics.items()}

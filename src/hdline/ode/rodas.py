@@ -4,6 +4,7 @@ The coefficients are from G. Steinebach, "Construction of Rosenbrock–Wanner me
 numerical benchmarks within the Julia Differential Equations package", BIT 63 (2023).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, final
 
@@ -11,7 +12,6 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from hdline.numerics import Scalar, combine, epsilon, ratio
 
@@ -71,20 +71,24 @@ _STAGES = (
 class _DenseOutput(diffrax.AbstractLocalInterpolation):
     t0: Scalar  # pyright: ignore[reportIncompatibleVariableOverride]
     t1: Scalar  # pyright: ignore[reportIncompatibleVariableOverride]
-    y0: Float[Array, " state"]
-    stages: Float[Array, "9 state"]
+    y0: Any
+    stages: Any
 
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Array:
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
         if t1 is not None:
-            return self.evaluate(t1) - self.evaluate(t0)
+            return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
         theta = ratio(t0 - self.t0, self.t1 - self.t0)
-        weights = theta * jnp.polyval(jnp.asarray(_POWERS[::-1], float), theta)
-        return self.y0 + combine(weights, self.stages)
+        weights = functools.reduce(lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0)
+        return _advanced(self.y0, weights, self.stages)
+
+
+def _advanced(y0: Any, weights: Any, stages: Any) -> Any:
+    return jax.tree.map(lambda start, each: start + combine(weights, each), y0, stages)
 
 
 @final
 class Rodas(diffrax.AbstractAdaptiveSolver):
-    """For a flat state, and `args` whose `linearise(t, y)` gives a `Jacobian` and ∂f/∂t.
+    """For `args` whose `linearise(t, y)` gives a `Jacobian` and ∂f/∂t.
 
     A step gives two error estimates, stacked: at its end, and inside it.
     """
@@ -101,26 +105,32 @@ class Rodas(diffrax.AbstractAdaptiveSolver):
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
         return None
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Array:
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
         return terms.vf(t0, y0, args)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: None, made_jump: Any
-    ) -> tuple[Array, Array, dict[str, Any], None, diffrax.RESULTS]:
+    ) -> tuple[Any, Any, dict[str, Any], None, diffrax.RESULTS]:
         h = t1 - t0
         # A schedule such as √t has no finite slope at zero itself.
         jacobian, in_time = args.linearise(jnp.where(t0 == 0, epsilon() ** 0.5 * h, t0), y0)
         solve = jacobian.resolvent(_GAMMA * h)
 
-        def stage(stages: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+        def stage(stages: Any, row: tuple[Any, ...]) -> tuple[Any, None]:
             i, argument, coupling, node, time_slope = row
+
+            def right_side(slope: Any, drift: Any, each: Any) -> Any:
+                return _GAMMA * (h * (slope + h * time_slope * drift) + combine(coupling, each))
+
             # No stage may see the far side of a jump at the step's end.
             t = (1 - node) * t0 + node * (1 - epsilon()) * t1
-            slope = terms.vf(t, y0 + combine(argument, stages), args) + h * time_slope * in_time
-            increment = solve(_GAMMA * (h * slope + combine(coupling, stages)))
-            return jax.lax.dynamic_update_index_in_dim(stages, increment, i, 0), None
+            slopes = terms.vf(t, _advanced(y0, argument, stages), args)
+            increment = solve(jax.tree.map(right_side, slopes, in_time, stages))
+            put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return jax.tree.map(put, stages, increment), None
 
         rows = (jnp.arange(9, dtype=jnp.uint32), *(jnp.asarray(table, float) for table in _STAGES))
-        stages, _ = jax.lax.scan(stage, jnp.zeros((9, y0.size), y0.dtype), rows)
-        y1 = y0 + combine(jnp.asarray(_SOLUTION, float), stages)
-        return y1, stages[7:], {"y0": y0, "stages": stages}, None, diffrax.RESULTS.successful
+        stages, _ = jax.lax.scan(stage, jax.tree.map(lambda x: jnp.zeros((9, *x.shape)), y0), rows)
+        y1 = _advanced(y0, jnp.asarray(_SOLUTION, float), stages)
+        errors = jax.tree.map(lambda each: each[7:], stages)
+        return y1, errors, {"y0": y0, "stages": stages}, None, diffrax.RESULTS.successful

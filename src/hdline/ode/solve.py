@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from hdline.checks import Requirements, all_met
+from hdline.kernels import program
 from hdline.numerics import Scalar
 from hdline.ode import trust
 from hdline.ode.integrate import DISCRETE_STEPS, Method, solve_ode, take_steps
 from hdline.ode.records import Record, Recorder
-from hdline.ode.system import Probe, State, System
+from hdline.ode.state import State
+from hdline.ode.system import Probe, System
 from hdline.problems.model import Model
 from hdline.problems.source import Source
 from hdline.results import Curve, Readings, Status, first_status, steps_at
@@ -27,7 +28,7 @@ class _Saves(NamedTuple):
     """How many steps ahead the rule reads its accumulators."""
 
 
-@eqx.filter_jit
+@program
 def solve(
     source: Source,
     rule: AbstractRule,
@@ -50,7 +51,7 @@ def solve(
     saves, y, met = _integrate(system, recorder, jnp.where(valid, times, 0), method, met)
     valid &= all_met(met)
 
-    blew_up = system.has_blown_up(system.summarise(y))
+    blew_up = system.has_blown_up(y.summary)
     lost = jax.vmap(lambda record: system.has_blown_up(recorder.summary(record)))(saves.records)
     lost = jnp.cumsum(lost | ~jnp.all(jnp.isfinite(saves.records), axis=1)) > 0
     # Reading a lost record, even to discard it, would put NaN in the gradient.

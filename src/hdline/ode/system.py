@@ -10,10 +10,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from hdline.checks import Requirements
-from hdline.numerics import Scalar, dot, is_double, ratio
+from hdline.numerics import Scalar, is_double, ratio
 from hdline.observables import Kind, Observables, Sums
 from hdline.ode import table_noise
-from hdline.ode.jacobian import Jacobian
+from hdline.ode.state import Jacobian, Rows, State, Summary, summarise, with_true_sums
 from hdline.problems.model import Model
 from hdline.rules import AbstractRule
 from hdline.rules.base import (
@@ -26,12 +26,6 @@ from hdline.rules.base import (
     sums_read,
 )
 
-State = Float[Array, " state"]
-"""The rows of per-mode states end to end, then the accumulators, then the running maximum.
-
-On data, the highest γ so far comes before the accumulators, and Γ = ∫γ dt after them."""
-Summary = Float[Array, " rank"]
-"""The sums over modes that anything reads, then the state from the accumulators on."""
 Key = tuple[str, int]
 Probe = Callable[[Observables], dict[str, Scalar]]
 """Further observables to report, beside the statistics."""
@@ -77,7 +71,7 @@ class System(eqx.Module):
 
     model: Model
     rule: AbstractRule
-    projection: Float[Array, "rank state"]
+    weights: dict[str, Float[Array, "sums modes"]]
     accumulator_units: Float[Array, " accumulators"]
     floor: Scalar
     fixed: dict[Key, Scalar]
@@ -102,8 +96,8 @@ class System(eqx.Module):
                 return table_noise.weights(model, kind)
             return {_ROW_OF[kind]: {"es": teacher, "live": (lam > 0).astype(float)}.get(kind, 1)}
 
-        rows = {row for kind, _ in self.keys for row in weights(kind)}
-        rows |= {"mean"} if with_means else set()
+        summed = [row for row in _ROWS if any(row in weights(kind) for kind, _ in self.keys)]
+        rows = {*summed, "mean"} if with_means else set(summed)
         rows |= {"shift"} if "moved" in rows else set()
         rows |= set() if model.held_out is None else {"shift", "variance"}
         self.rows = tuple(row for row in _ROWS if row in rows)
@@ -113,45 +107,28 @@ class System(eqx.Module):
         self.accumulator_units = jnp.where(units > 0, units, 1)
         anywhere = Observables(model.setting, lambda kind, power: jnp.ones(()), jnp.ones(()))
         self.has_peak = rule.watch(rule.init(), anywhere) is not None
-        extras = accumulators.size + self._on_data + self.has_peak
-
-        def summing(kind: str, power: int) -> State:
-            parts = [lam**power * weights(kind).get(row, 0) for row in self.rows]
-            return jnp.concatenate([*parts, jnp.zeros(self._on_data + extras)])
-
-        size = len(self.rows) * lam.size + self._on_data
-        sums = jnp.stack([summing(*key) for key in self.keys])
-        self.projection = jnp.concatenate([sums, jnp.eye(extras, size + extras, size)])
+        self.weights = {
+            row: jnp.stack([lam**power * weights(kind).get(row, 0) for kind, power in self.keys])
+            for row in summed
+        }
         live = jnp.sum(jnp.where(lam > 0, error**2, 0))
         self.floor = jax.lax.stop_gradient(model.setting.loss.resolution * live)
 
-    @property
-    def _on_data(self) -> int:
-        return int(self.model.setting.from_rows)
-
     def initial_state(self) -> State:
-        error = self.model.modes.error
-        rows = [{"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows]
-        accumulators = ravel_pytree(self.rule.init())[0].astype(float) / self.accumulator_units
-        y = self._pack(rows, accumulators, jnp.zeros(()))
-        return y.at[-1].set(self.watched(jnp.zeros(()), self.summarise(y))) if self.has_peak else y
+        error, zero = self.model.modes.error, jnp.zeros(())
+        rows = {row: {"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows}
+        y = self._pack(rows, self.rule.init(), zero)
+        return self.with_peak(y, self.watched(zero, y.summary)) if self.has_peak else y
 
-    def unpack(self, y: State) -> dict[str, Array]:
-        n = self.model.modes.eigenvalues.size
-        return {row: y[i * n : (i + 1) * n] for i, row in enumerate(self.rows)}
+    def with_peak(self, y: State, peak: Scalar) -> State:
+        return y._replace(summary=jnp.append(y.summary[:-1], peak))
 
-    def highest_step_size(self, y: State) -> Scalar:
-        return y[self._end_of_rows]
-
-    def with_step_size(self, y: State, step_size: Scalar) -> State:
-        """The state, having seen this γ."""
-        if not self._on_data:
-            return y
-        highest = jnp.maximum(self.highest_step_size(y), step_size)
-        return y.at[self._end_of_rows].set(jax.lax.stop_gradient(highest))
-
-    def summarise(self, y: State) -> Summary:
-        return dot(self.projection, y)
+    def settled(self, y: State, step_size: Scalar) -> State:
+        """The state after a step that ended at this γ, rid of rounding in its carried sums."""
+        if y.highest_step_size is not None:
+            highest = jnp.maximum(y.highest_step_size, step_size)
+            y = y._replace(highest_step_size=jax.lax.stop_gradient(highest))
+        return with_true_sums(self.weights, y)
 
     def sums(self, summary: Summary) -> Sums:
         known = self._known(summary)
@@ -195,45 +172,48 @@ class System(eqx.Module):
         return summary[0] > blow_up_factor(self.is_adaptive)
 
     def derivative(self, t: Scalar, y: State) -> State:
-        return self._derivative(t, y, self.summarise(y))
+        obs = self.observe(t, y.summary)
+        return self._rates(y, obs, self.decide(y.summary, obs, 0.5))
 
-    def sgd_step(self, step: Scalar, y: State, summary: Summary) -> tuple[State, Requirements]:
+    def sgd_step(self, step: Scalar, y: State) -> tuple[State, Requirements]:
         """The conditional mean of one step of SGD, which is an Euler step."""
         setting = self.model.setting
-        obs = self.observe(setting.time_of(step), summary, step)
-        decision = self.decide(summary, obs, 1.0)
-        y = y + setting.step_length * self._rates(y, summary, obs, decision)
-        y = y.at[-1].set(decision.peak) if self.has_peak else y
-        y = self.with_step_size(y, decision.step_size)
-        return y, requirements_of(self.rule, obs, decision.step_size)
+        obs = self.observe(setting.time_of(step), y.summary, step)
+        decision = self.decide(y.summary, obs, 1.0)
+        rates = self._rates(y, obs, decision)
+        y = jax.tree.map(lambda value, rate: value + setting.step_length * rate, y, rates)
+        y = y if decision.peak is None else self.with_peak(y, decision.peak)
+        met = requirements_of(self.rule, obs, decision.step_size)
+        return self.settled(y, decision.step_size), met
 
     def linearise(self, t: Scalar, y: State) -> tuple[Jacobian, State]:
         """The derivative's Jacobian in the state, and its partial derivative in time."""
-        summary, n = self.summarise(y), self.model.modes.eigenvalues.size
 
-        def along(dt: Scalar, change: Summary) -> State:
-            return jax.jvp(lambda t, z: self._derivative(t, y, z), (t, summary), (dt, change))[1]
+        def slope(rates: Callable[[Any], State], at: Array, change: Array) -> State:
+            return jax.jvp(rates, (at,), (change,))[1]
 
-        basis = jnp.eye(1 + summary.size)
-        columns = jax.vmap(along)(basis[0], basis[:, 1:])
-        within: Callable[[State], State] = jax.linearize(
-            lambda y: self._derivative(t, y, summary), y
-        )[1]
-        row_of_entry = jnp.arange(y.size) // n
-        responses = [within((row_of_entry == j).astype(float)) for j in range(len(self.rows))]
-        blocks = [
-            [response[i * n : (i + 1) * n] for response in responses[: i + 1]]
-            for i in range(len(self.rows))
-        ]
-        return Jacobian(blocks, columns[1:], self.projection), columns[0]
+        def along_row(name: str) -> Rows:
+            def rates(row: Array) -> State:
+                return self.derivative(t, y._replace(rows=y.rows | {name: row}))
 
-    @property
-    def _end_of_rows(self) -> int:
-        return len(self.rows) * self.model.modes.eigenvalues.size
+            return slope(rates, y.rows[name], jnp.ones_like(y.rows[name])).rows
 
-    def _pack(self, rows: list[Array], accumulators: Array, clock: Scalar) -> State:
-        before, after = jnp.zeros(self._on_data), jnp.full(self._on_data, clock)
-        return jnp.concatenate([*rows, before, accumulators, after, jnp.zeros(int(self.has_peak))])
+        def along_summary(change: Summary) -> State:
+            return slope(lambda z: self.derivative(t, y._replace(summary=z)), y.summary, change)
+
+        responses = {name: along_row(name) for name in self.rows}
+        within = {i: {j: responses[j][i] for j in self.rows} for i in self.rows}
+        through_summary = jax.vmap(along_summary)(jnp.eye(y.summary.size))
+        in_time = slope(lambda t: self.derivative(t, y), t, jnp.ones_like(t))
+        return Jacobian(within, through_summary, self.weights), in_time
+
+    def _pack(self, rows: Rows, accumulators: Any, clock: Scalar) -> State:
+        """On data, Γ = ∫γ dt follows the rule's own accumulators."""
+        on_data = self.model.setting.from_rows
+        rest = [ravel_pytree(accumulators)[0].astype(float) / self.accumulator_units]
+        rest += [jnp.full(int(on_data), clock), jnp.zeros(int(self.has_peak))]
+        summary = summarise(self.weights, rows, jnp.concatenate(rest))
+        return State(rows, summary, jnp.zeros(()) if on_data else None)
 
     def _known(self, summary: Summary) -> dict[Key, Scalar]:
         return {key: summary[i] for i, key in enumerate(self.keys)} | self.fixed
@@ -246,13 +226,9 @@ class System(eqx.Module):
         values = summary[len(self.keys) : len(self.keys) + flat.size] * self.accumulator_units
         return unravel(values.astype(flat.dtype))
 
-    def _derivative(self, t: Scalar, y: State, summary: Summary) -> State:
-        obs = self.observe(t, summary)
-        return self._rates(y, summary, obs, self.decide(summary, obs, 0.5))
-
-    def _rates(self, y: State, summary: Summary, obs: Observables, decision: Decision) -> State:
+    def _rates(self, y: State, obs: Observables, decision: Decision) -> State:
         setting, (lam, weights, start, teacher) = self.model.setting, self.model.modes
-        rows, (alpha, beta) = self.unpack(y), obs.drift
+        (rows, summary, _), (alpha, beta) = y, obs.drift
         gamma = decision.step_size * setting.eigenvalue_unit
         square = rows["square"]
         cross = 0.0 if setting.loss.residual_only else rows["mean"] * teacher
@@ -293,5 +269,4 @@ class System(eqx.Module):
             shift = rows["shift"]
             rates["moved"] = 2 * pull(rows["moved"] + shift * start, shift * teacher)
             rates["moved"] += gamma**2 * power
-        accumulators = ravel_pytree(decision.rate)[0].astype(float) / self.accumulator_units
-        return self._pack([rates[row] for row in self.rows], accumulators, gamma)
+        return self._pack(rates, decision.rate, gamma)

@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool
 from hdline.losses import LeastSquares
 from hdline.numerics import ratio
 from hdline.observables import Observables
-from hdline.ode.system import State, Summary, System
+from hdline.ode.state import State, Summary
+from hdline.ode.system import System
 from hdline.problems.stability import noise_gain
 from hdline.rules import Constant
 
@@ -96,7 +97,8 @@ def on_rows(
 
     The limits come from `benchmarks/data_accuracy.py`, for a risk within 15%.
     """
-    model, highest = system.model, system.highest_step_size(y)
+    model, highest = system.model, y.highest_step_size
+    assert highest is not None
     threshold, rank = model.threshold(), _effective_rank(system, 1)
     # This is 1 where the rows are as stable as Gaussian ones, and less where a few are heavy.
     evenness = noise_gain(model.modes, model.coupling, threshold * model.setting.eigenvalue_unit)
@@ -110,7 +112,7 @@ def on_rows(
 
 def _first_row_decides(system: System) -> Bool[Array, ""]:
     """Whether γ turns on the first gradient, in a step that removes much of the risk."""
-    model, summary = system.model, system.summarise(system.initial_state())
+    model, summary = system.model, system.initial_state().summary
     (lam, _, error, _), setting = model.modes, model.setting
     obs = system.observe(jnp.zeros(()), summary)
     after, before = (system.decide(summary, obs, lead).step_size for lead in (1.0, 0.0))

@@ -14,10 +14,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline import kernels
+from hdline.kernels import program
 from hdline.results import Readings, Status
 from hdline.sgd.run import Run, Saves, advance, begin, finish
-from hdline.sgd.stepping import Stepping
 from hdline.sgd.trainer import AbstractTrainer
 
 _CHUNK_SECONDS = 0.1
@@ -37,7 +36,7 @@ def drive_in_trace(
     stop = jnp.where(valid, saves.blocks[-1] + 1, 0)
 
     def whole_run(index: Array) -> tuple[Readings, Status]:
-        run = advance(trainer, begin(trainer, key, index, saves), saves, jnp.int32(0), stop, Stepping.PLAIN)
+        run = advance(trainer, begin(trainer, key, index, saves), saves, jnp.int32(0), stop, False)
         return finish(trainer, run, valid)
 
     return jax.lax.map(whole_run, jnp.arange(runs), batch_size=min(runs, _lane_limit(trainer)))
@@ -103,13 +102,13 @@ def _begin_lane(trainer: AbstractTrainer, key: PRNGKeyArray, indices: Any, saves
     return jax.vmap(lambda index: begin(trainer, key, index, saves))(indices)
 
 
-@eqx.filter_jit(compiler_options=kernels.OPTIONS)  # pyright: ignore[reportCallIssue]
+@program
 def _advance_lane(
     fixed: tuple[AbstractTrainer, Saves], lane: Run, first: Any, stop: Any
 ) -> tuple[Run, Array]:
     """Also says whether every run in the lane has overflowed, so that the rest can be skipped."""
     trainer, saves = fixed
-    lane = jax.vmap(lambda run: advance(trainer, run, saves, first, stop, Stepping.FUSED))(lane)
+    lane = jax.vmap(lambda run: advance(trainer, run, saves, first, stop, False))(lane)
     positions = lane.state.position.value
     return lane, ~jnp.any(jnp.all(jnp.isfinite(positions), axis=range(1, positions.ndim)))
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from hdline.results import Readings, Status, first_status
-from hdline.sgd.stepping import Stepping, sample_at, take_steps
+from hdline.sgd.stepping import sample_at, take_steps
 from hdline.sgd.trainer import AbstractTrainer, State
 
 
@@ -36,7 +36,7 @@ def begin(trainer: AbstractTrainer, key: PRNGKeyArray, index: Array, saves: Save
     return Run(key, state, readings, jnp.ones(count, bool))
 
 
-def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop: Array, stepping: Stepping) -> Run:
+def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop: Array, by_gram: bool) -> Run:
     """Take the steps of blocks `first` to `stop` − 1. A sample depends only on its key and step."""
     length, count = trainer.block_length, len(saves.blocks)
 
@@ -47,7 +47,7 @@ def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop
         before = block.astype(float) * length
 
         def steps(state: State, first: Array, stop: Array) -> State:
-            return take_steps(trainer, state, samples, before, first, stop, stepping)
+            return take_steps(trainer, state, samples, before, first, stop, by_gram)
 
         def is_due(carry: tuple[Run, Array, Array]) -> Array:
             return (carry[1] < count) & (saves.blocks[carry[1]] == block)

@@ -1,6 +1,5 @@
 """Ways to take some of a block's steps. They agree to rounding."""
 
-import enum
 from typing import Any
 
 import jax
@@ -13,14 +12,6 @@ from hdline.rules.base import sums_read_by
 from hdline.sgd.trainer import AbstractTrainer, Memory, State
 
 _LARGEST_GRAM = 256
-
-
-class Stepping(enum.Flag):
-    PLAIN = 0
-    FUSED = enum.auto()
-    """The program is compiled with `kernels.OPTIONS`."""
-    BY_GRAM = enum.auto()
-    """Matrix products pay: many settings share the samples, or this is an accelerator."""
 
 
 def sample_at(samples: Any, offset: Array | int) -> Any:
@@ -39,20 +30,20 @@ def take_steps(
     steps_before: Scalar,
     first: Array,
     stop: Array,
-    stepping: Stepping,
+    by_gram: bool,
 ) -> State:
-    """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`."""
+    """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`.
+
+    `by_gram` asks for matrix products, which pay when many settings share the samples.
+    """
 
     def loop(step: Any, carry: Any) -> Any:
-        def run(carry: Any) -> Any:
-            return jax.lax.fori_loop(first, stop, step, carry)
-
-        return one_kernel(run, carry) if Stepping.FUSED in stepping else run(carry)
+        return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
 
     def number(offset: Array) -> Scalar:
         return steps_before + offset.astype(float)
 
-    examples = trainer.examples(samples) if Stepping.BY_GRAM in stepping else None
+    examples = trainer.examples(samples) if by_gram else None
     batch, size = trainer.batch_size, trainer.block_length * trainer.batch_size
     if examples is None or size > _LARGEST_GRAM or sums_read_by(trainer.rule, trainer.model.setting):
         return loop(lambda k, state: trainer.step(state, number(k), sample_at(samples, k)), state)
