@@ -18,8 +18,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # A call into XLA's library of kernels cannot be part of another kernel.
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
-_IS_TESTED = jax.__version_info__ < (0, 13)
-"""The hint is internal to XLA, so it is given only to the versions that it was tested on."""
+_TAKES_THE_HINT = jax.__version_info__ < (0, 12)
+"""The hint is internal to XLA. Later versions ignore it, and fuse some loops by themselves."""
 _FUSIBLE = frozenset(
     """abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim clamp
     closed_call concatenate cond convert_element_type copy cos custom_jvp_call div dot_general
@@ -53,7 +53,7 @@ def program(function: _F) -> _F:
     @functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=_OPTIONS)
     def own(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
         leaves = (other if array is None else array for array, other in zip(arrays, others, strict=True))
-        token = _in_own_program.set(_IS_TESTED)
+        token = _in_own_program.set(_TAKES_THE_HINT)
         try:
             return function(*jax.tree.unflatten(structure, leaves))
         finally:
