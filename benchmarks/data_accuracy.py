@@ -63,7 +63,10 @@ def curves(folder):
             cells.append(worst([case for case in cases if case[0]]))
             flagged += [case for case in cases if not case[0]]
         share = f"{problem.threshold(1) / paper:.2g}"
-        print(f"| {' | '.join([name, share, *cells, str(len(flagged)), worst(flagged)])} |", flush=True)
+        print(
+            f"| {' | '.join([name, share, *cells, str(len(flagged)), worst(flagged)])} |",
+            flush=True,
+        )
 
 
 def tuning(folder):

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn import datasets
 
 import hdline as hd
+from hdline.problems.data.features import centred, random_relu, standardised, with_unit_rows
 
 SMALL = {
     "digits": datasets.load_digits,
@@ -33,13 +34,10 @@ def problem_from(features, targets, scaling, relu=0):
     features, targets = features[order].reshape(len(order), -1).astype(float), targets[order]
     n = len(order) * 4 // 5
     if relu:
-        features = features / np.sqrt(np.mean(np.sum(features**2, axis=1)))
-        features = np.maximum(features @ rng.standard_normal((features.shape[1], relu)), 0)
+        features = random_relu(features, relu, rng)
     if scaling != "raw":
-        features, targets = features - features[:n].mean(axis=0), targets - targets[:n].mean(axis=0)
-    if scaling == "z-scored":
-        spread = features[:n].std(axis=0)
-        features = features / np.where(spread > 0, spread, 1)
+        prepare = standardised if scaling == "z-scored" else centred
+        features, targets = prepare(features, n), centred(targets, n)
     if scaling == "unit rows":
-        features = features / np.linalg.norm(features, axis=1, keepdims=True)
+        features = with_unit_rows(features)
     return hd.DataProblem(features[:n], targets[:n], test=(features[n:], targets[n:]))

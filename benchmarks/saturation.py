@@ -44,6 +44,9 @@ if __name__ == "__main__":
             eta = b * float(hd.theory.stability_threshold(problem.limit()))
             rule = hd.AdaGradNorm(b, eta)
             real = hd.simulate(problem, rule, times, key=jax.random.key(0), runs=4096).risk.mean(0)
-            models = hd.predict(problem, rule, times).risk, saturated_risks(rows, targets, b, eta, steps)
+            models = (
+                hd.predict(problem, rule, times).risk,
+                saturated_risks(rows, targets, b, eta, steps),
+            )
             gaps = (f"{np.max(np.abs(model / real - 1)):.0%}" for model in models)
             print(f"| {name} | {size} | {' | '.join(gaps)} |")

@@ -3,10 +3,11 @@
 XLA otherwise dispatches each operation on its own, which takes longer than the arithmetic.
 """
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,15 +15,16 @@ from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import find_top_trace, subjaxprs
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 # A call into XLA's library of kernels cannot be part of another kernel.
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 _TAKES_THE_HINT = jax.__version_info__ < (0, 12)
 """The hint is internal to XLA. Later versions ignore it, and fuse some loops by themselves."""
 _FUSIBLE = frozenset(
-    """abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim clamp
-    closed_call concatenate cond convert_element_type copy cos custom_jvp_call div dot_general
+    """abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim ceil clamp
+    closed_call concatenate cond convert_element_type copy cos custom_jvp_call custom_vjp_call div dot_general
     dynamic_slice eq erf erf_inv erfc exp expm1 floor gather ge gt integer_pow iota is_finite jit le
     le_to log log1p logistic lt lt_to max min mul ne neg nextafter nonbatchable nondifferentiable
     nondifferentiable_backward not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum
@@ -44,33 +46,50 @@ def may_fuse() -> bool:
     return _in_own_program.get()
 
 
-def program(function: _F) -> _F:
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+class program(Generic[_P, _R]):
     """`equinox.filter_jit`, except that an outermost call on a CPU may use `one_kernel`.
 
     The function must not call another jitted one that does, since that trace would be shared.
+    To call a program from another, use its `inline`.
     """
 
-    @functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=_OPTIONS)
-    def own(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
-        leaves = (other if array is None else array for array, other in zip(arrays, others, strict=True))
-        token = _in_own_program.set(_TAKES_THE_HINT)
-        try:
-            return function(*jax.tree.unflatten(structure, leaves))
-        finally:
-            _in_own_program.reset(token)
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        @functools.wraps(function)
+        def own(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
+            leaves = (b if a is None else a for a, b in zip(arrays, others, strict=True))
+            with fusing(_TAKES_THE_HINT and on_cpu()):
+                return function(*jax.tree.unflatten(structure, leaves))
 
-    nested = eqx.filter_jit(function)
+        del own.__wrapped__
+        self.inline, self._nested = function, eqx.filter_jit(function)
+        self._own = jax.jit(own, static_argnums=(1, 2), compiler_options=_OPTIONS)
 
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        if not is_outermost() or jax.default_backend() != "cpu":
-            return nested(*arguments)
-        leaves, structure = jax.tree.flatten(arguments)
-        arrays = [leaf if hasattr(leaf, "dtype") else None for leaf in leaves]
-        others = tuple(None if hasattr(leaf, "dtype") else leaf for leaf in leaves)
-        return own(arrays, others, structure)
+    def __call__(self, *arguments: _P.args, **options: _P.kwargs) -> _R:
+        if is_outermost():
+            return self._own(*_split(arguments), **options)
+        return self._nested(*arguments, **options)
 
-    return call  # pyright: ignore[reportReturnType]
+    def shapes(self, *arguments: _P.args, **options: _P.kwargs) -> _R:
+        return self._own.eval_shape(*_split(arguments), **options)
+
+
+def _split(arguments: Any) -> tuple[list[Any], tuple[Any, ...], Any]:
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = [leaf if hasattr(leaf, "dtype") else None for leaf in leaves]
+    return arrays, tuple(None if hasattr(leaf, "dtype") else leaf for leaf in leaves), structure
+
+
+@contextlib.contextmanager
+def fusing(allowed: bool) -> Iterator[None]:
+    token = _in_own_program.set(allowed)
+    try:
+        yield
+    finally:
+        _in_own_program.reset(token)
 
 
 def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
@@ -85,7 +104,11 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
         return eval_jaxpr(traced.jaxpr, inputs), inputs
 
     results = kernel(traced.consts)
-    print({e.primitive.name for e in _equations(traced.jaxpr) if not _is_fusible(e, under_vmap)} or '', end='')  # DEBUG
+    print(
+        {e.primitive.name for e in _equations(traced.jaxpr) if not _is_fusible(e, under_vmap)}
+        or "",
+        end="",
+    )  # DEBUG
     if all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         results = jax.lax.optimization_barrier(results)

@@ -25,7 +25,7 @@ _AXIS_LABELS = {
     "learning_rate": r"learning rate $\gamma B/d$",
     "distance_sq": r"squared distance $\|X - X^*\|^2$",
 }
-_TIME_LABEL = "time $t$ (samples per dimension)"
+_TIME_LABELS = {"t": "time $t$ (samples per dimension)", "steps": "steps", "epochs": "epochs"}
 
 
 def curves(
@@ -42,7 +42,9 @@ def curves(
     earlier figure to add to it. `options` go to `panel`.
     """
     if quantities is None:
-        is_held_out = getattr(runs if prediction is None else prediction, "test_risk", None) is not None
+        is_held_out = (
+            getattr(runs if prediction is None else prediction, "test_risk", None) is not None
+        )
         quantities = ("risk", "test_risk", "step_size") if is_held_out else ("risk", "step_size")
     axes = panels(len(quantities)) if axes is None else list(np.ravel(np.array(axes)))
     if len(axes) != len(quantities):
@@ -65,6 +67,7 @@ def panel(
     color: Any = None,
     band: tuple[float, float] = (0.1, 0.9),
     log_time: bool = True,
+    x: str = "t",
 ) -> Axes:
     """Draw one quantity: the prediction as a line, and the runs as a band with their mean dotted.
 
@@ -77,20 +80,25 @@ def panel(
         color: Any matplotlib colour. None takes the next in the axes' cycle.
         band: The quantiles between which to shade.
         log_time: Whether the time axis is logarithmic.
+        x: What that axis counts: "t", "steps" or, on data, "epochs".
     """
     if prediction is None and runs is None:
         raise ValueError("There is nothing to draw: give a prediction, runs, or both.")
     if quantity not in _AXIS_LABELS:
         raise ValueError(f"quantity must be one of {', '.join(_AXIS_LABELS)}, not {quantity!r}.")
+    if x not in _TIME_LABELS:
+        raise ValueError(f"x must be one of {', '.join(_TIME_LABELS)}, not {x!r}.")
     ax = panels(1)[0] if ax is None else ax
-    name = None if label is None else _as_text(label)
+    name = None if label is None else as_text(label)
     if prediction is not None:
-        t, values = _visible(prediction, quantity, log_time, "prediction", ("times",))
+        t, values = _visible(prediction, x, quantity, log_time, "prediction", ("times",))
         (line,) = ax.plot(t, values, color=color, lw=1.6, zorder=3, label=name or "prediction")
         color = line.get_color()
     if runs is not None:
-        t, values = _visible(runs, quantity, log_time, "runs", ("runs", "times"))
+        t, values = _visible(runs, x, quantity, log_time, "runs", ("runs", "times"))
         (dots,) = ax.plot(t, values.mean(axis=0), ".", color=color, ms=3, markevery=0.025, zorder=4)
+        if prediction is None:
+            dots.set(linestyle="-", linewidth=0.8)
         low, high = quantiles(values, band)
         shade = ax.fill_between(t, low, high, color=dots.get_color(), alpha=0.25, lw=0)
         if name is None:
@@ -98,7 +106,7 @@ def panel(
             shade.set_label(f"{band[0]:.0%} to {band[1]:.0%} of runs" if len(values) > 1 else None)
         elif prediction is None:
             shade.set_label(name)
-    label_axes(ax, _TIME_LABEL, _AXIS_LABELS[quantity], log_x=log_time)
+    label_axes(ax, _TIME_LABELS[x], _AXIS_LABELS[quantity], log_x=log_time)
     return ax
 
 
@@ -168,12 +176,13 @@ class _PlainIfNarrow(LogFormatterSciNotation):
 
 
 def _visible(
-    curve: Curve, quantity: str, log_time: bool, role: str, shape: tuple[str, ...]
+    curve: Curve, x: str, quantity: str, log_time: bool, role: str, shape: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    if getattr(curve, quantity) is None:
-        lacking = "A problem without held-out rows" if "test" in quantity else "A continuous spectrum"
-        raise ValueError(f"{lacking} has no {quantity}.")
-    t, values = np.asarray(curve.t), np.asarray(getattr(curve, quantity))
+    for name in (x, quantity):
+        if getattr(curve, name) is None:
+            lacking = {"test_risk": "A problem without held-out rows", "epochs": "Gaussian data"}
+            raise ValueError(f"{lacking.get(name, 'A continuous spectrum')} has no {name}.")
+    t, values = np.asarray(getattr(curve, x)), np.asarray(getattr(curve, quantity))
     if values.ndim != len(shape):
         raise ValueError(
             f"{role} must have curves of shape ({', '.join(shape)}), but has {values.shape}."
@@ -182,7 +191,7 @@ def _visible(
     return t[shown], values[..., shown]
 
 
-def _as_text(label: str) -> str:
+def as_text(label: str) -> str:
     """Matplotlib reads $ as mathematics, and hides a label that begins with an underscore."""
     text = label.replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from hdline.numerics import is_traced
 
 if TYPE_CHECKING:
-    from hdline.observables import Observables, Setting
+    from hdline.observables import Observables
+    from hdline.problems.source import Source
 
 
 class Status(eqx.Enumeration):
@@ -75,6 +76,7 @@ class Curve(eqx.Module):
     Attributes:
         t: The save times, in samples per dimension.
         steps: The steps taken by then, as floats. None for a continuous spectrum.
+        epochs: The passes over a `DataProblem`'s rows by then. None for other problems.
         risk: R(X), which is `inf` from a blow-up on.
         excess_risk: The risk above its minimum.
         distance_sq: ‖X − X*‖².
@@ -88,6 +90,7 @@ class Curve(eqx.Module):
 
     t: Float[Array, " times"]
     steps: Float[Array, " times"] | None
+    epochs: Float[Array, " times"] | None
     risk: Float[Array, "*runs times"]
     excess_risk: Float[Array, "*runs times"]
     distance_sq: Float[Array, "*runs times"]
@@ -100,10 +103,12 @@ class Curve(eqx.Module):
 
     @classmethod
     def of(
-        cls, setting: "Setting", t: Array, steps: Array | None, readings: Readings, status: Status
+        cls, source: "Source", t: Any, steps: Any, readings: Readings, status: Status
     ) -> "Curve":
-        rate = None if steps is None else readings.step_size * setting.step_length
-        return cls(t=t, steps=steps, learning_rate=rate, status=status, **readings._asdict())
+        d, batch_size, rows = source.d, source.batch_size, source.rows
+        rate = None if d is None else readings.step_size * (batch_size / d)
+        epochs = None if rows is None else steps * batch_size / rows
+        return cls(t, steps, epochs, learning_rate=rate, status=status, **readings._asdict())
 
     @property
     def ok(self) -> Bool[Array, "*runs"]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hdline.cli.arrays import read_array
+from hdline.cli.files.arrays import read_array
 
 EXPECTED = {"eigenvalues": [2.5, 1e-3], "teacher": [-0.5, 3]}
 

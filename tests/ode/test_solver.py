@@ -33,9 +33,7 @@ def test_rodas_and_its_dense_output_have_order_five():
         term = diffrax.ODETerm(lambda t, y, args: jax.tree.map(lambda y: y**2 * jnp.cos(t), y))
         start = State({"y": jnp.array([0.5])}, jnp.array([0.5]))
         saveat = diffrax.SaveAt(ts=times)
-        y = diffrax.diffeqsolve(
-            term, Rodas(), 0, 2, step, start, Riccati(), saveat=saveat
-        )
+        y = diffrax.diffeqsolve(term, Rodas(), 0, 2, step, start, Riccati(), saveat=saveat)
         error = jnp.abs(y.ys.rows["y"][:, 0] - 1 / (2 - jnp.sin(times)))
         return jnp.array([error[-1], error.max()])
 
@@ -54,7 +52,9 @@ def test_the_structured_solve_inverts_the_true_jacobian():
         v = with_true_sums(system.weights, jax.tree.map(lambda y: jnp.cos(jnp.arange(y.size)), y))
         x = system.linearise(t, y)[0].resolvent(7.0)(v)
         product = jax.jvp(lambda y: system.derivative(t, y), (y,), (x,))[1]
-        return jnp.concatenate(jax.tree.leaves(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v)))
+        return jnp.concatenate(
+            jax.tree.leaves(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v))
+        )
 
     np.testing.assert_allclose(residual(source, hd.AdaGradNorm(0.5, 2.0)), 0, atol=1e-11)
 

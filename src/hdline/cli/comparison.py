@@ -14,8 +14,14 @@ from hdline.results import Curve, Status
 from hdline.rules import AbstractRule
 from hdline.sgd.simulate import simulate
 
-_COLUMNS = ("risk", "excess_risk", "step_size", "learning_rate", "distance_sq")
-_SUMMARISED = {"risk": "risk", "excess_risk": "excess risk", "step_size": "step size"}
+_COLUMNS = ("risk", "excess_risk", "step_size", "learning_rate", "distance_sq", "test_risk")
+_SUMMARISED = {
+    "risk": "risk",
+    "excess_risk": "excess risk",
+    "test_risk": "held-out risk",
+    "step_size": "step size",
+}
+_RUNS_IN_PLACE = 8
 
 
 class Comparison(NamedTuple):
@@ -23,30 +29,47 @@ class Comparison(NamedTuple):
     runs: Curve | None
 
     @classmethod
-    def of(cls, config: Config, rule: AbstractRule) -> "Comparison":
-        arguments, sgd = (config.problem, rule, config.times), config.sgd
-        prediction = predict(*arguments, batch_size=sgd.batch_size)
+    def of(cls, config: Config, rule: AbstractRule, also_at: float | None = None) -> "Comparison":
+        times, sgd = config.times, config.sgd
+        if also_at is not None and not np.isclose(times, also_at, rtol=1e-9, atol=0).any():
+            times = np.sort(np.append(times, also_at))
+        arguments = config.problem, rule, times
+        alone = cls(predict(*arguments, batch_size=sgd.batch_size), None)
+        prediction = alone.prediction
         if prediction.status == Status.solver_failed:
             raise ValueError("The ODE solver gave up before the horizon. Try a shorter one.")
-        if sgd.runs == 0:
-            return cls(prediction, None)
+        if sgd.runs == 0 and not alone.is_replaced:
+            return alone
         runs = simulate(
             *arguments,
             key=jax.random.key(int(sgd.seed)),
-            runs=sgd.runs,
+            runs=sgd.runs or _RUNS_IN_PLACE,
             batch_size=sgd.batch_size,
             progress=sys.stderr.isatty(),
         )
         return cls(prediction, runs)
 
+    @property
+    def is_replaced(self) -> bool:
+        """On data an untrusted prediction can be many times off, so real runs take its place."""
+        return self.prediction.epochs is not None and bool(
+            self.prediction.status == Status.untrusted
+        )
+
+    @property
+    def shown(self) -> tuple[Curve | None, Curve | None]:
+        return None if self.is_replaced else self.prediction, self.runs
+
     def columns(self) -> dict[str, Any]:
-        names = ("t", "steps", *_COLUMNS)
+        names = ("t", "steps", "epochs", *(() if self.is_replaced else _COLUMNS))
         table = {n: values for n in names if (values := getattr(self.prediction, n)) is not None}
-        for name in _COLUMNS if self.runs is not None else ():
+        for name in _COLUMNS:
+            if getattr(self.runs, name, None) is None:
+                continue
             values = np.asarray(getattr(self.runs, name))
             low, high = quantiles(values)
             parts = zip(
-                ("mean", "se", "q10", "q90"), (*_mean_and_error(values), low, high), strict=True
+                ("mean", "se", "q10", "q90"), (*mean_and_error(values), low, high), strict=True
             )
             table |= {f"sgd_{name}_{part}": column for part, column in parts}
         return table
@@ -56,25 +79,31 @@ class Comparison(NamedTuple):
         end = f"at t = {np.asarray(prediction.t)[-1]:g}"
         if prediction.steps is not None:
             end += f", step {np.asarray(prediction.steps)[-1]:,.0f}"
-        heading = f"{'':<19}{'predicted':>12}"
+        heading = f"{'':<20}{'predicted':>12}"
         if runs is not None:
             heading += f"{f'SGD, n = {len(runs.risk)}':>16}{'gap':>12}{'standard error':>16}"
         lines = [end, heading]
         for name, title in _SUMMARISED.items():
-            predicted = float(np.asarray(getattr(prediction, name))[-1])
-            line = f"{'final ' + title:<19}{predicted:>12.6g}"
+            if (values := getattr(prediction, name)) is None:
+                continue
+            predicted = np.nan if self.is_replaced else float(np.asarray(values)[-1])
+            line = f"{'final ' + title:<20}{predicted:>12.6g}"
             if runs is not None:
-                mean, error = map(float, _mean_and_error(np.asarray(getattr(runs, name))[:, -1]))
+                mean, error = map(float, mean_and_error(np.asarray(getattr(runs, name))[:, -1]))
                 line += f"{mean:>16.6g}{predicted - mean:>+12.2g}{error:>16.2g}"
                 line = re.sub(r".nan", "   -", line)
             lines.append(line)
-        for title, curve in (("prediction", prediction), ("runs", runs)):
-            if curve is not None and not np.all(np.asarray(curve.ok)):
-                lines.append(f"{title}: {curve.message}")
-        return "\n".join(lines)
+        return "\n".join(lines + self.warnings())
+
+    def warnings(self) -> list[str]:
+        curves = zip(("prediction", "runs"), self, strict=True)
+        lines = [
+            f"{title}: {c.message}" for title, c in curves if c and not np.all(np.asarray(c.ok))
+        ]
+        return lines + ["Real runs are reported in place of the prediction."] * self.is_replaced
 
 
-def _mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The standard error is NaN for a single run, or after a blow-up."""
     count, mean = len(values), values.mean(axis=0)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -1,21 +1,30 @@
 """`hdline figures`."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 
-from hdline.cli.output import Output, as_csv, as_image
+from hdline.cli.config import checksum
+from hdline.cli.files.examples import read_images
+from hdline.cli.files.output import Output, as_csv, as_image
 from hdline.figures import FIGURES, table1
 
-_TABLE = "table1"
+_TABLE, _ON_DATA = "table1", "figure6"
 
 
-def main(names: list[str], out: Path, force: bool) -> None:
+def main(names: list[str], out: Path, force: bool, data: Path | None) -> None:
     outputs = {}
     for name in map(_full_name, names or [*FIGURES, _TABLE]):
         extensions = ("csv",) if name == _TABLE else ("png", "pdf", "csv")
         files = [f"{name}.{extension}" for extension in extensions]
-        outputs[name] = Output(out, files, f"{name}.toml", {"name": name}, force)
+        record: dict[str, Any] = {"name": name}
+        if data and name == _ON_DATA:
+            record["provenance"] = {"data_sha256": checksum(data)}
+        outputs[name] = Output(out, files, f"{name}.toml", record, force)
+    if data and _ON_DATA not in outputs:
+        raise ValueError("--data is for Figure 6 alone.")
+    inputs = {_ON_DATA: _images(data)} if _ON_DATA in outputs else {}
     for name, output in outputs.items():
         if name == _TABLE:
             table = table1()
@@ -24,10 +33,19 @@ def main(names: list[str], out: Path, force: bool) -> None:
                 print(*(f"{value:19.4f}" for value in row))
             output.write({f"{name}.csv": as_csv(table)})
         else:
-            sheet = FIGURES[name]()
+            sheet = FIGURES[name](*inputs.get(name, ()))
             images = {f"{name}.{kind}": as_image(sheet.figure, kind) for kind in ("png", "pdf")}
             output.write({**images, f"{name}.csv": as_csv(sheet.data)})
             plt.close(sheet.figure)
+
+
+def _images(data: Path | None) -> tuple[Any, Any, str]:
+    if data is not None:
+        return *read_images(data), data.name
+    from sklearn.datasets import load_digits  # Slow to import, and needed only here.
+
+    images, labels = load_digits(return_X_y=True)
+    return images, labels, "scikit-learn's digits, in place of CIFAR-5m"
 
 
 def _full_name(name: str) -> str:

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from platformdirs import user_cache_dir
+
+from hdline.cli.files.config import read_config
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,9 +37,54 @@ def _parser() -> argparse.ArgumentParser:
         add("tune", "find the rule's best settings, and confirm them with real SGD"),
     ):
         command.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
-    figures = add("figures", "reproduce the paper's Figures 1 to 5 and Table 1")
-    figures.add_argument("names", nargs="*", metavar="NAMES", help="1 to 5 or table1; all if none")
+    _add_data_options(add("data", "find safe and good learning rates for a table of your own"))
+    figures = add("figures", "reproduce the paper's Figures 1 to 6 and Table 1")
+    figures.add_argument("names", nargs="*", metavar="NAMES", help="1 to 6 or table1; all if none")
+    figures.add_argument(
+        "--data", type=Path, metavar="FILE", help="for Figure 6: a .npz of images X and labels Y"
+    )
     return parser
+
+
+def _add_data_options(command: argparse.ArgumentParser) -> None:
+    names = {"action": "append", "metavar": "COLUMN"}
+    flag = {"action": "store_true"}
+    groups: dict[str, list[tuple[str, dict[str, Any], str]]] = {
+        "what to learn": [
+            ("file", {"metavar": "FILE"}, "a .csv, .tsv, .npz or .parquet file"),
+            ("--target", {**names, "required": True}, "the column to predict; may be repeated"),
+            ("--one-hot", flag, "the target holds classes"),
+            ("--drop", names, "a column that is no feature; may be repeated"),
+            ("--keep", names, "a feature that looks like a row index"),
+            ("--test", {"metavar": "FILE"}, "held-out rows, with the same columns"),
+            ("--holdout", {"type": float, "metavar": "SHARE"}, "or hold out this share, at random"),
+        ],
+        "features, prepared in this order": [
+            ("--centre --center", flag, "subtract means; the targets' too, without --intercept"),
+            ("--standardise --standardize", flag, "centre, and give each feature unit variance"),
+            ("--normalise-rows --normalize-rows", flag, "give each row unit norm"),
+            ("--relu-features", {"type": int, "metavar": "D"}, "use D random ReLU features"),
+            ("--intercept", flag, "add a constant feature"),
+        ],
+        "training": [
+            ("--batch-size", {"type": int, "metavar": "B"}, "rows per step (default 1)"),
+            ("--runs", {"type": int, "default": 8}, "real runs to check against (default 8)"),
+            ("--seed", {"type": int, "default": 0}, "for the split, the features and the runs"),
+        ],
+        "text files, if they are misread": [
+            ("--delimiter", {"metavar": "MARK"}, "what separates cells"),
+            ("--decimal", {"choices": ".,", "metavar": "MARK"}, "the decimal mark: . or ,"),
+            ("--encoding", {"choices": ("utf-8", "utf-16", "latin-1")}, "(default utf-8)"),
+            ("--no-headings", {"action": "store_false", "dest": "headings"}, "columns are 1, 2, …"),
+        ],
+    }
+    length = command.add_mutually_exclusive_group(required=True)
+    length.add_argument("--steps", type=float, metavar="N", help="how long to train")
+    length.add_argument("--epochs", type=float, metavar="N", help="or in passes over the rows")
+    for title, options in groups.items():
+        group = command.add_argument_group(title)
+        for flags, settings, purpose in options:
+            group.add_argument(*flags.split(), help=purpose, **settings)
 
 
 def _configure_jax() -> None:
@@ -57,6 +104,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     _configure_jax()
     try:
+        if "config" in options:
+            options["config"] = read_config(options["config"])
         importlib.import_module(f"hdline.cli.{options.pop('command')}").main(**options)
     except (ValueError, OSError) as error:
         has_path = isinstance(error, OSError) and error.filename is not None

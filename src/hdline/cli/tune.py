@@ -1,6 +1,5 @@
 """`hdline tune`."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +10,37 @@ from hdline import plot
 from hdline.checks import parameters
 from hdline.cli.comparison import Comparison
 from hdline.cli.config import Config
-from hdline.cli.output import Output, as_csv, as_image
+from hdline.cli.files.config import ConfigFile
+from hdline.cli.files.output import Output, as_csv, as_image
 from hdline.tuning.result import Slice, Tuned, brief
 from hdline.tuning.tune import tune
 
 _FILES = ["tuned.toml", "landscape.png", "landscape.csv", "curves.png", "before.csv", "after.csv"]
 
 
-@dataclass(frozen=True)
-class Options:
-    """The [tune] table."""
-
-    objective: Any = "final_risk"
-    target: float | None = None
-    frozen: tuple[str, ...] = ()
-    bounds: Any = None
-
-
-def main(config: Path, out: Path, force: bool) -> None:
+def main(config: ConfigFile, out: Path, force: bool) -> None:
     settings = Config(config)
-    options: Options = settings.build("tune", Options, settings.table("tune"))
+    rule, horizon, options = settings.rule, settings.times[-1], settings.tuning
     output = Output(out, _FILES, "resolved.toml", settings.record(), force)
     best = tune(
         settings.problem,
-        settings.rule,
-        settings.times[-1],
+        rule,
+        horizon,
         batch_size=settings.sgd.batch_size,
         ranges=True,
         progress=True,
         **vars(options),
     )
     print(f"{best.objective}: {best.value:.6g} ({best.message})\n\n{_settings(best, settings)}")
-    comparisons = {"before": Comparison.of(settings, settings.rule)}
+    comparisons = {"before": Comparison.of(settings, rule)}
     comparisons["after"] = Comparison.of(settings, best.rule)
+    risk = "test_risk" if options.objective == "test_risk" else "excess_risk"
+    if risk == "test_risk":
+        print(f"stop at t = {best.stop_time:.5g}")
     axes, files = plot.panels(2), {}
     for label, comparison in comparisons.items():
         print(f"\n{label}, {comparison.summary()}")
-        plot.curves(*comparison, axes=axes, quantities=("excess_risk", "step_size"), label=label)
+        plot.curves(*comparison.shown, axes=axes, quantities=(risk, "step_size"), label=label)
         files[f"{label}.csv"] = as_csv(comparison.columns())
     landscape = best.landscape()
     output.write(

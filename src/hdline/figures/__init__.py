@@ -2,6 +2,7 @@
 
 from hdline.figures.adagrad import figure1, figure3, figure4, table1
 from hdline.figures.line_search import figure2, figure5
+from hdline.figures.multi_pass import figure6
 from hdline.figures.sheet import Sheet
 
 FIGURES = {
@@ -10,6 +11,7 @@ FIGURES = {
     "figure3": figure3,
     "figure4": figure4,
     "figure5": figure5,
+    "figure6": figure6,
 }
 
 __all__ = ["FIGURES", "Sheet", "table1"]

@@ -23,6 +23,10 @@ def shades(count: int) -> np.ndarray:
     return matplotlib.colormaps["viridis"](np.linspace(0.85, 0.05, count))
 
 
+def key_for(name: str) -> jax.Array:
+    return jax.random.key(zlib.crc32(name.encode()))
+
+
 def limit_and_runs(
     problem: Problem,
     rule: AbstractRule,
@@ -30,10 +34,9 @@ def limit_and_runs(
     runs: int,
     seed: str,
 ) -> tuple[Curve, Curve]:
-    key = jax.random.key(zlib.crc32(seed.encode()))
     return (
         predict(problem.limit(), rule, times),
-        simulate(problem, rule, times, key=key, runs=runs),
+        simulate(problem, rule, times, key=key_for(seed), runs=runs),
     )
 
 

@@ -118,7 +118,9 @@ def solve_ode(
             ]
         ),
         stepsize_controller=control,
-        adjoint=_OneKernel() if may_fuse() else method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS),
+        adjoint=_OneKernel()
+        if may_fuse()
+        else method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS),
         event=diffrax.Event(_must_stop),
         max_steps=_MAX_STEPS if method.solver is None else _MAX_STEPS_OF_OTHER_SOLVERS,
         throw=False,

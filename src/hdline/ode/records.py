@@ -75,7 +75,10 @@ class Recorder:
         ee, mean = rows["square"], rows.get("mean", jnp.zeros_like(teacher))
         # Training leaves the error in K's null space as it was.
         null = jnp.sum(jnp.where(lam > 0, 0, model.modes.error**2))
-        lengths = {"ee": summary[1] + null, "es": dot(mean, teacher) if "mean" in rows else 0 * null}
+        lengths = {
+            "ee": summary[1] + null,
+            "es": dot(mean, teacher) if "mean" in rows else 0 * null,
+        }
         moments = ee, mean * teacher, teacher**2
         statistics = statistics_of(setting, self._profiles, moments)
         parts = {name: (value.real, value.imag) for name, value in statistics.items()}

@@ -78,7 +78,9 @@ class _DenseOutput(diffrax.AbstractLocalInterpolation):
         if t1 is not None:
             return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
         theta = ratio(t0 - self.t0, self.t1 - self.t0)
-        weights = functools.reduce(lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0)
+        weights = functools.reduce(
+            lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0
+        )
         return _advanced(self.y0, weights, self.stages)
 
 

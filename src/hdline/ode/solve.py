@@ -74,7 +74,7 @@ def solve(
     )
     readings = readings.masked(lost & blew_up, ~valid | (lost & ~blew_up))
     steps = None if setting.d is None else steps_at(times, setting.d, setting.batch_size)
-    return Curve.of(setting, times, steps, readings, status), {**model.requirements, **met}
+    return Curve.of(source, times, steps, readings, status), {**model.requirements, **met}
 
 
 def _integrate(

@@ -235,7 +235,9 @@ class System(eqx.Module):
 
         if setting.from_rows:
             power = table_noise.from_others(self.model, self._known(summary), self._clock(summary))
-            power += sum(w * rows[row] for row, w in table_noise.weights(self.model, "power").items())
+            power += sum(
+                w * rows[row] for row, w in table_noise.weights(self.model, "power").items()
+            )
         else:
             power = weights * lam * (obs.fisher / setting.risk_unit)
             if not setting.is_limit:

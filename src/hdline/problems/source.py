@@ -46,7 +46,9 @@ def check_inputs(
     check_problem(problem)
     check_type("rule", rule, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
     # Concrete arrays are checked once, when their modes are built.
-    good = isinstance(problem, DataProblem) or has_concrete_arrays(problem) or problem.check_arrays()
+    good = (
+        isinstance(problem, DataProblem) or has_concrete_arrays(problem) or problem.check_arrays()
+    )
     good &= check_scalar("noise_std", problem.noise_std, NON_NEGATIVE)
     good &= check_scalar("batch_size", batch_size, COUNT)
     return good & check_times(times) & check_parameters(rule) & check_parameters(problem.loss)
@@ -55,7 +57,7 @@ def check_inputs(
 class Source(eqx.Module):
     """A problem's modes and scalars, whose structure does not depend on d.
 
-    The last three are for data: its fourth moments, its held-out rows and its exact threshold.
+    The last four are for data: its size, fourth moments, held-out rows and exact threshold.
     """
 
     loss: AbstractLoss
@@ -65,6 +67,7 @@ class Source(eqx.Module):
     batch_size: Scalar
     is_limit: bool = eqx.field(static=True)
     infinite: tuple[Infinite, ...] = eqx.field(static=True)
+    rows: Scalar | None = None
     moments: Moments | None = None
     held_out: HeldOut | None = None
     threshold: Scalar | None = None
@@ -75,7 +78,10 @@ class Source(eqx.Module):
     ) -> "Source":
         d = None if problem.d is None else as_argument(problem.d)
         noise_std, batch_size = as_argument(problem.noise_std), as_argument(batch_size)
-        return cls(problem.loss, modes, noise_std, d, batch_size, is_limit, problem.infinite, **data)
+        data |= {"rows": as_argument(problem.n)} if isinstance(problem, DataProblem) else {}
+        return cls(
+            problem.loss, modes, noise_std, d, batch_size, is_limit, problem.infinite, **data
+        )
 
 
 def compressed_source(

@@ -17,6 +17,11 @@ def as_threefry(key: object) -> PRNGKeyArray:
     if not is_key:
         raise ValueError(f"key must be one key, such as jax.random.key(0), but it is {key!r:.60}.")
     assert isinstance(key, jax.Array)
+    return _rekeyed(key)
+
+
+@jax.jit
+def _rekeyed(key: PRNGKeyArray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 

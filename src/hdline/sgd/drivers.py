@@ -1,118 +1,136 @@
 """Two ways to drive runs to the end: from the host, or inside the caller's trace."""
 
-import os
+import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
-from tqdm.auto import tqdm
 
-from hdline.kernels import program
+from hdline.checks import Requirements, all_met, enforce
+from hdline.kernels import on_cpu, program
+from hdline.parallel import Devices, concurrently, over_devices, threads_for
 from hdline.results import Readings, Status
+from hdline.rules import AbstractRule
+from hdline.sgd.job import Job
 from hdline.sgd.run import Run, Saves, advance, begin, finish
-from hdline.sgd.trainer import AbstractTrainer
 
 _CHUNK_SECONDS = 0.1
-_DRAWS_IN_CACHE, _DRAWS_ON_ACCELERATOR = 2**19, 2**28
+_NUMBERS_IN_CACHE, _NUMBERS_ON_ACCELERATOR = 2**19, 2**28
+_FEWEST_SETTINGS_FOR_GRAM = 8
 
 
-def _lane_limit(trainer: AbstractTrainer) -> int:
-    """How many runs may advance side by side."""
-    budget = _DRAWS_IN_CACHE if jax.default_backend() == "cpu" else _DRAWS_ON_ACCELERATOR
-    return max(1, budget // (trainer.block_length * trainer.draws_per_step + 16 * trainer.model.modes.error.size))
+class Plan(NamedTuple):
+    """`settings` is the length of the rule's leading axis, if it is a stack of rules."""
+
+    job: Job
+    rule: AbstractRule
+    key: PRNGKeyArray
+    saves: Saves
+    settings: int | None = None
+    devices: Devices = Devices()
+
+    @property
+    def lane_limit(self) -> int:
+        """How many runs may advance side by side on a device."""
+        budget = _NUMBERS_IN_CACHE if on_cpu() else _NUMBERS_ON_ACCELERATOR
+        return max(1, budget // (self.job.numbers_per_run * (self.settings or 1)))
+
+    @property
+    def by_gram(self) -> bool:
+        return not on_cpu() or (self.settings or 1) >= _FEWEST_SETTINGS_FOR_GRAM
 
 
 @eqx.filter_jit
-def drive_in_trace(
-    trainer: AbstractTrainer, key: PRNGKeyArray, runs: int, saves: Saves, valid: Array
-) -> tuple[Readings, Status]:
+def drive_in_trace(plan: Plan, runs: int, valid: Array) -> tuple[Readings, Status]:
+    trainer, saves = plan.job.trainer(plan.rule), plan.saves
+    valid &= all_met(trainer.requirements())
     stop = jnp.where(valid, saves.blocks[-1] + 1, 0)
 
     def whole_run(index: Array) -> tuple[Readings, Status]:
-        run = advance(trainer, begin(trainer, key, index, saves), saves, jnp.int32(0), stop, False)
+        key = jax.random.fold_in(plan.key, index)
+        run = advance(trainer, key, begin(trainer, saves), saves, jnp.int32(0), stop, plan.by_gram)
         return finish(trainer, run, valid)
 
-    return jax.lax.map(whole_run, jnp.arange(runs), batch_size=min(runs, _lane_limit(trainer)))
+    return jax.lax.map(whole_run, jnp.arange(runs), batch_size=min(runs, plan.lane_limit))
 
 
 def drive_from_host(
-    trainer: AbstractTrainer, key: PRNGKeyArray, runs: int, saves: Saves, progress: bool
+    plan: Plan, runs: int, report: Callable[[float], Any], cancelled: threading.Event
 ) -> tuple[Readings, Status]:
-    """Advance lanes of runs on every core, in chunks short enough for Ctrl-C to be heard."""
-    cores = _usable_cores() if jax.default_backend() == "cpu" else 1
-    lanes = min(runs, cores * -(-runs // (cores * _lane_limit(trainer))))
-    width, blocks = -(-runs // lanes), int(np.asarray(saves.blocks)[-1]) + 1
-    firsts = range(0, runs, width)
-    cancelled, in_callers_context = threading.Event(), _with_callers_settings()
-    bar = tqdm(
-        total=len(firsts) * blocks,
-        disable=not progress,
-        leave=False,
-        bar_format="simulating {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
-    )
+    """Advance lanes of runs on every core, in chunks short enough for Ctrl-C to be heard.
+
+    `report` is given each share of the work as it is done. Results have shape (runs, *settings).
+    """
+    plan = plan._replace(devices=plan.devices.first(runs))
+    devices, threads = plan.devices.count, threads_for(plan.devices)
+    lanes = threads * -(-runs // (threads * devices * plan.lane_limit))
+    width = devices * -(-runs // (lanes * devices))
+    firsts, blocks = range(0, runs, width), int(plan.saves.blocks[-1]) + 1
 
     def drive_lane(first_run: int) -> tuple[Readings, Status]:
-        lane = _begin_lane(trainer, key, np.arange(first_run, first_run + width), saves)
-        done, chunk, over = 0, 1, False
-        while done < blocks and not over and not cancelled.is_set():
+        indices = np.arange(first_run, first_run + width)
+        lane = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), _lane.shapes(plan, indices))
+        lane, done, chunk, results = plan.devices.share_out(lane), 0, 1, None
+        while done < blocks and not cancelled.is_set():
             stop, began = min(done + chunk, blocks), time.perf_counter()
-            lane, over = _advance_lane((trainer, saves), lane, np.int32(done), np.int32(stop))
-            over = bool(over)
+            lane, results, met, over = _advance(plan, indices, lane, np.int32(done), np.int32(stop))
+            if done == 0 and plan.settings is None:
+                enforce(met)
+            stop = blocks if np.all(np.asarray(over)) else stop
             growth = _CHUNK_SECONDS / (time.perf_counter() - began)
-            bar.update(stop - done)
-            done, chunk = stop, max(1, int(chunk * min(growth, 16)))
-        return jax.device_get(_finish_lane(trainer, lane))
+            report((stop - done) / (blocks * len(firsts)))
+            done, chunk = stop, max(1, int(chunk * min(growth, 64)))
+        return jax.device_get(results)
 
-    pool = ThreadPoolExecutor(cores)
-    try:
-        parts = list(pool.map(lambda first: in_callers_context(drive_lane, first), firsts))
-    finally:
-        cancelled.set()
-        pool.shutdown(wait=False, cancel_futures=True)
-        bar.close()
-    return jax.tree.map(lambda *values: np.concatenate(values)[:runs], *parts)
+    parts = dict(
+        concurrently(lambda i: (i, drive_lane(i)), firsts, min(threads, len(firsts)), cancelled)
+    )
+    return jax.tree.map(lambda *values: np.concatenate(values)[:runs], *map(parts.get, firsts))
 
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | None) -> Any:
+    """`function(trainer, index, run)` for each run, and each setting on that run's samples."""
 
+    def one(rule: AbstractRule, index: Array, run: Run | None) -> Any:
+        return function(plan.job.trainer(rule), index, run)
 
-def _with_callers_settings() -> Callable[..., Any]:
-    """JAX's context managers are local to a thread, so workers must enter them again."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def call(function: Callable[..., Any], *arguments: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return function(*arguments)
-
-    return call
-
-
-@eqx.filter_jit
-def _begin_lane(trainer: AbstractTrainer, key: PRNGKeyArray, indices: Any, saves: Saves) -> Run:
-    return jax.vmap(lambda index: begin(trainer, key, index, saves))(indices)
+    if plan.settings is not None:
+        one = eqx.filter_vmap(one, in_axes=(eqx.if_array(0), None, 0))
+    return jax.vmap(functools.partial(one, plan.rule))(indices, lane)
 
 
 @program
-def _advance_lane(
-    fixed: tuple[AbstractTrainer, Saves], lane: Run, first: Any, stop: Any
-) -> tuple[Run, Array]:
-    """Also says whether every run in the lane has overflowed, so that the rest can be skipped."""
-    trainer, saves = fixed
-    lane = jax.vmap(lambda run: advance(trainer, run, saves, first, stop, False))(lane)
-    positions = lane.state.position.value
-    return lane, ~jnp.any(jnp.all(jnp.isfinite(positions), axis=range(1, positions.ndim)))
+def _lane(plan: Plan, indices: Any) -> Run:
+    return _each(plan, lambda trainer, *_: begin(trainer, plan.saves), indices, None)
 
 
-@eqx.filter_jit
-def _finish_lane(trainer: AbstractTrainer, lane: Run) -> tuple[Readings, Status]:
-    return jax.vmap(lambda run: finish(trainer, run, jnp.asarray(True)))(lane)
+@program
+def _advance(
+    plan: Plan, indices: Any, lane: Run, first: Any, stop: Any
+) -> tuple[Run, tuple[Readings, Status], Requirements, Array]:
+    """The lane, its results so far, what held at the start, and which runs have overflowed.
+
+    Beginning and finishing here too costs little, and leaves one program to compile.
+    """
+
+    def on_a_device(shared: tuple[Plan, Array, Array], indices: Array, lane: Run) -> Any:
+        plan, first, stop = shared
+
+        def one(trainer: Any, index: Array, run: Run) -> Any:
+            run = jax.tree.map(
+                functools.partial(jnp.where, first == 0), begin(trainer, plan.saves), run
+            )
+            key, met = jax.random.fold_in(plan.key, index), trainer.requirements()
+            run = advance(trainer, key, run, plan.saves, first, stop, plan.by_gram)
+            over = ~jnp.all(jnp.isfinite(run.state.position.value))
+            return run, finish(trainer, run, all_met(met)), met, over
+
+        return _each(plan, one, indices, lane)
+
+    return over_devices(on_a_device, plan.devices, (plan, first, stop), indices, lane)

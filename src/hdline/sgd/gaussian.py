@@ -21,6 +21,11 @@ class Sample(NamedTuple):
     hidden: Float[Array, " lengths"]
 
 
+def sample_shapes(coordinates: int, batch_size: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    rows, kinds = (batch_size, 2) if batch_size <= _LARGEST_LITERAL_BATCH else (1, 4)
+    return (rows, coordinates), (kinds, batch_size)
+
+
 @final
 class GaussianTrainer(AbstractTrainer):
     hidden: Float[Array, " lengths"]
@@ -28,15 +33,6 @@ class GaussianTrainer(AbstractTrainer):
     @property
     def _is_literal(self) -> bool:
         return self.batch_size <= _LARGEST_LITERAL_BATCH
-
-    @property
-    def _shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        rows, kinds = (self.batch_size, 2) if self._is_literal else (1, 4)
-        return (rows, self.model.modes.error.size), (kinds, self.batch_size)
-
-    @property
-    def draws_per_step(self) -> int:
-        return sum(rows * columns for rows, columns in self._shapes)
 
     @property
     def norm_unit(self) -> Scalar:
@@ -47,8 +43,9 @@ class GaussianTrainer(AbstractTrainer):
 
     def draw_block(self, key: PRNGKeyArray) -> Sample:
         keys, length = jax.random.split(key, 3), self.block_length
+        shapes = sample_shapes(self.model.modes.error.size, self.batch_size)
         directions, per_example = (
-            normals(key, (length, *shape)) for key, shape in zip(keys, self._shapes, strict=False)
+            normals(key, (length, *shape)) for key, shape in zip(keys, shapes, strict=False)
         )
         if self.hidden.size:
             return Sample(directions, per_example, chi_squares(keys[2], self.hidden, length))
@@ -110,7 +107,9 @@ class GaussianTrainer(AbstractTrainer):
         unit = jnp.sqrt(setting.risk_unit)
         if not setting.loss.residual_only:
             errors = errors + (setting.optimum - 1) * targets
-        slopes = setting.loss.slope(unit * errors, unit * targets, setting.noise_std * noise, chance)
+        slopes = setting.loss.slope(
+            unit * errors, unit * targets, setting.noise_std * noise, chance
+        )
         return slopes / unit
 
 

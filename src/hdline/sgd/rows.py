@@ -1,5 +1,6 @@
 """Multi-pass SGD on a table's rows. The position is X − X₀, with a row for each target column."""
 
+import dataclasses
 from typing import Any, NamedTuple, final
 
 import jax
@@ -12,6 +13,7 @@ from hdline.numerics import Scalar, Total, dot, is_double
 from hdline.observables import Kind
 from hdline.problems import DataProblem
 from hdline.problems.data.basis import Quadratic
+from hdline.rules.base import sums_read_by
 from hdline.sgd.trainer import AbstractTrainer
 
 
@@ -20,12 +22,10 @@ class Rows(NamedTuple):
     residuals: Float[Array, "n columns"]
     """At X₀."""
     vectors: Float[Array, "d rank"]
-    norms: Float[Array, "2 n"]
-    """‖f‖² and ⟨f, Kf⟩/λ_max for each row, which the greedy rules need."""
     held_out: Quadratic | None
 
 
-def rows_of(problem: DataProblem, with_norms: bool) -> Rows:
+def rows_of(problem: DataProblem) -> Rows:
     def on_device() -> Rows:
         features, held_out = problem.train.features, problem.test_risk()
         residuals = np.vstack([part for _, part in problem.train.chunks(problem.start)])
@@ -34,25 +34,24 @@ def rows_of(problem: DataProblem, with_norms: bool) -> Rows:
             features = features.astype(jnp.result_type(float))
         with jax.ensure_compile_time_eval():
             features = jax.device_put(features, may_alias=True)
-        rest = residuals, problem.basis.vectors, np.zeros((2, 0)), held_out
+        rest = residuals, problem.basis.vectors, held_out
         return Rows(features, *jax.tree.map(as_floats, rest))
 
-    def norms() -> Array:
-        lam, chunks = problem.basis.eigenvalues, problem.train.chunks(problem.start)
-        weights = np.stack([np.ones_like(lam), lam / lam[-1]])
-        return as_floats(np.hstack([weights @ (f @ problem.basis.vectors).T ** 2 for f, _ in chunks]))
-
-    rows = problem.keep(("rows", is_double()), on_device)
-    return rows._replace(norms=problem.keep(("norms", is_double()), norms)) if with_norms else rows
+    return problem.keep(("rows", is_double()), on_device)
 
 
 @final
 class RowTrainer(AbstractTrainer):
     rows: Rows
+    norms: Float[Array, "2 n"] | None = None
+    """‖f‖² and ⟨f, Kf⟩ for each row, which only the greedy rules need."""
 
-    @property
-    def draws_per_step(self) -> int:
-        return self.batch_size
+    def with_norms(self) -> "RowTrainer":
+        if not any(kind == "power" for kind, _ in sums_read_by(self.rule, self.model.setting)):
+            return self
+        squares = dot(self.rows.features.astype(float), self.rows.vectors) ** 2
+        lam = self.model.modes.eigenvalues[1 :: self.rows.residuals.shape[1]]
+        return dataclasses.replace(self, norms=jnp.stack([squares.sum(axis=1), dot(squares, lam)]))
 
     def draw_block(self, key: PRNGKeyArray) -> Int[Array, "steps batch"]:
         shape = self.block_length, self.batch_size
@@ -92,10 +91,10 @@ class RowTrainer(AbstractTrainer):
             return jnp.sum(position.value**2) / setting.square_unit
         if kind != "power":
             return super().sums(position, kind, power)
-        if not self.rows.norms.size:  # Then the rule does not read it.
+        if self.norms is None:  # Then the rule does not read it.
             return jnp.ones(())
         residuals = dot(self.rows.features.astype(float), position.value.T) + self.rows.residuals
-        one_row = jnp.mean(self.rows.norms[power] * jnp.sum(residuals**2, axis=1))
+        one_row = jnp.mean(self.norms[power] * jnp.sum(residuals**2, axis=1))
         one_row /= setting.risk_unit * setting.eigenvalue_unit
         others = (setting.batch_size - 1) * self.sums(position, "ee", power + 2)
         return (one_row + others) / setting.dimension

@@ -19,30 +19,39 @@ class Saves(NamedTuple):
 
 
 class Run(NamedTuple):
-    key: PRNGKeyArray
     state: State
     readings: Readings
     blown_up: Bool[Array, " times"]
     """True also for the saves that have not been reached."""
 
 
-def begin(trainer: AbstractTrainer, key: PRNGKeyArray, index: Array, saves: Saves) -> Run:
-    key, state = jax.random.fold_in(key, index), trainer.initial_state()
-    shapes = jax.eval_shape(
-        lambda: trainer.read(state, jnp.zeros(()), sample_at(trainer.draw_block(key), 0))[0]
+def begin(trainer: AbstractTrainer, saves: Saves) -> Run:
+    state = trainer.initial_state()
+    shapes, _ = jax.eval_shape(
+        lambda: trainer.read(
+            state, jnp.zeros(()), sample_at(trainer.draw_block(jax.random.key(0)), 0)
+        )
     )
     count = len(saves.blocks)
     readings = jax.tree.map(lambda s: jnp.zeros((count, *s.shape), s.dtype), shapes)
-    return Run(key, state, readings, jnp.ones(count, bool))
+    return Run(state, readings, jnp.ones(count, bool))
 
 
-def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop: Array, by_gram: bool) -> Run:
+def advance(
+    trainer: AbstractTrainer,
+    key: PRNGKeyArray,
+    run: Run,
+    saves: Saves,
+    first: Array,
+    stop: Array,
+    by_gram: bool,
+) -> Run:
     """Take the steps of blocks `first` to `stop` − 1. A sample depends only on its key and step."""
     length, count = trainer.block_length, len(saves.blocks)
 
     def run_block(block: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, next_save = carry
-        samples = trainer.draw_block(jax.random.fold_in(run.key, block))
+        samples = trainer.draw_block(jax.random.fold_in(key, block))
 
         before = block.astype(float) * length
 
@@ -61,7 +70,7 @@ def advance(trainer: AbstractTrainer, run: Run, saves: Saves, first: Array, stop
             state = state._replace(memory=state.memory._replace(valid=valid))
             readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), run.readings, reading)
             blown_up = run.blown_up.at[i].set(trainer.has_blown_up(state))
-            return Run(run.key, state, readings, blown_up), i + 1, offset
+            return Run(state, readings, blown_up), i + 1, offset
 
         start = (run, next_save, jnp.zeros((), jnp.int32))
         run, next_save, reached = jax.lax.while_loop(is_due, save, start)

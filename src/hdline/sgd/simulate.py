@@ -1,30 +1,26 @@
 """The entry point of the SGD engine."""
 
+import threading
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import tqdm
 
-from hdline.checks import Requirements, all_met, as_argument, as_floats, check_count, enforce
-from hdline.numerics import is_double, is_traced
-from hdline.problems import DataProblem
-from hdline.problems.model import Model
-from hdline.problems.modes import Statistics, evaluate
-from hdline.problems.source import AnyProblem, Source, check_inputs
+from hdline.checks import as_argument, check_count, enforce
+from hdline.kernels import is_outermost
+from hdline.problems.modes import Statistics
+from hdline.problems.source import AnyProblem, check_inputs
 from hdline.results import Curve, steps_at
-from hdline.rules import AbstractRule, Constant
-from hdline.rules.base import sums_read_by
-from hdline.sgd.coordinates import coordinates_of
+from hdline.rules import AbstractRule
 from hdline.sgd.draws import as_threefry
-from hdline.sgd.drivers import drive_from_host, drive_in_trace
-from hdline.sgd.gaussian import GaussianTrainer
-from hdline.sgd.rows import RowTrainer, rows_of
+from hdline.sgd.drivers import Plan, drive_from_host, drive_in_trace
+from hdline.sgd.job import Job
 from hdline.sgd.run import Saves
-from hdline.sgd.trainer import AbstractTrainer
 
+PROGRESS_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 MAX_BATCH_SIZE = 10**7
 MAX_SAVED_VALUES = 10**8
 _MAX_BLOCKS = 2**31 - 256
@@ -57,52 +53,29 @@ def simulate(
         A `Curve` whose curves have shape (runs, times), with a status for each run.
     """
     valid = check_inputs(problem, rule, times, batch_size)
-    if problem.d is None:
-        raise ValueError("A continuous spectrum cannot be simulated: give the problem a finite d.")
     runs = check_count("runs", runs, MAX_SAVED_VALUES // len(times))
-    batch_size = check_count("batch_size", batch_size, MAX_BATCH_SIZE)
-    key = as_threefry(key)
-    trainer, requirements = trainer_for(problem, rule, batch_size, statistics)
-    enforce(requirements)
+    plan, steps, fits = plan_for(problem, rule, times, key, batch_size, statistics)
+    if is_outermost():
+        options = {"desc": "simulating", "leave": False, "bar_format": PROGRESS_FORMAT}
+        with tqdm(total=1 + 1e-9, disable=not progress, **options) as bar:
+            readings, status = drive_from_host(plan, runs, bar.update, threading.Event())
+    else:
+        readings, status = drive_in_trace(plan, runs, jnp.asarray(valid & fits))
+    curve = Curve.of(plan.job.source, as_argument(times), as_argument(steps), readings, status)
+    return jax.device_put(curve)
 
-    steps = steps_at(times, problem.d, batch_size)
-    limit = float(_MAX_BLOCKS * trainer.block_length)
+
+def plan_for(
+    problem: AnyProblem,
+    rule: AbstractRule,
+    times: Any,
+    key: PRNGKeyArray,
+    batch_size: int,
+    statistics: Statistics | None = None,
+) -> tuple[Plan, Any, Any]:
+    """The plan, the steps at which it saves, and whether a traced last step is within the limit."""
+    job = Job.of(problem, rule, check_count("batch_size", batch_size, MAX_BATCH_SIZE), statistics)
+    steps, limit = steps_at(times, problem.d, batch_size), float(_MAX_BLOCKS * job.block_length)
     enforce({f"The last time must be at most {limit:.1e} steps away.": steps[-1] < limit})
-    saves = Saves(*(part.astype(np.int32) for part in divmod(steps, trainer.block_length)))
-    if is_traced(trainer, requirements, key, saves):
-        valid = valid & all_met(requirements) & (steps[-1] < limit)
-        readings, status = drive_in_trace(trainer, key, runs, saves, jnp.asarray(valid))
-    else:
-        readings, status = jax.device_put(drive_from_host(trainer, key, runs, saves, progress))
-    return Curve.of(trainer.model.setting, as_floats(times), as_floats(steps), readings, status)
-
-
-def trainer_for(
-    problem: AnyProblem, rule: AbstractRule, batch_size: int, statistics: Statistics | None = None
-) -> tuple[AbstractTrainer, Requirements]:
-    if isinstance(problem, DataProblem):
-        modes = problem.keep(("modes", is_double()), lambda: problem.basis.modes().on_device())
-        # Only a constant rate is judged by the threshold, which takes passes over the rows.
-        threshold = problem.threshold(batch_size) if isinstance(rule, Constant) else np.inf
-        source = Source.of(problem, modes, batch_size, is_limit=False, threshold=as_argument(threshold))
-    else:
-        modes, hidden = coordinates_of(problem)
-        source = Source.of(problem, modes, batch_size, is_limit=False)
-    profiles = evaluate(statistics, modes.eigenvalues)
-    model, reads_power = _model(source, rule)
-    if isinstance(problem, DataProblem):
-        trainer = RowTrainer(model, rule, profiles, batch_size, rows_of(problem, reads_power))
-    else:
-        trainer = GaussianTrainer(model, rule, profiles, batch_size, hidden)
-    return trainer, _requirements(trainer)
-
-
-@eqx.filter_jit
-def _model(source: Source, rule: AbstractRule) -> tuple[Model, bool]:
-    model = Model(source)
-    return model, any(kind == "power" for kind, _ in sums_read_by(rule, model.setting))
-
-
-@eqx.filter_jit
-def _requirements(trainer: AbstractTrainer) -> Requirements:
-    return trainer.requirements()
+    saves = Saves(*(part.astype(np.int32) for part in divmod(steps, job.block_length)))
+    return Plan(job, rule, as_threefry(key), saves), steps, steps[-1] < limit

@@ -45,7 +45,11 @@ def take_steps(
 
     examples = trainer.examples(samples) if by_gram else None
     batch, size = trainer.batch_size, trainer.block_length * trainer.batch_size
-    if examples is None or size > _LARGEST_GRAM or sums_read_by(trainer.rule, trainer.model.setting):
+    if (
+        examples is None
+        or size > _LARGEST_GRAM
+        or sums_read_by(trainer.rule, trainer.model.setting)
+    ):
         return loop(lambda k, state: trainer.step(state, number(k), sample_at(samples, k)), state)
 
     # Each step moves along its examples, so their Gram matrix says how it changes later outputs.

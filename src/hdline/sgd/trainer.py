@@ -16,9 +16,6 @@ from hdline.results import Readings
 from hdline.rules import AbstractRule
 from hdline.rules.base import Decision, blow_up_factor, decide, is_adaptive, requirements_of
 
-_DRAWS_PER_BLOCK = 2**14
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 256
-
 
 class Memory(NamedTuple):
     """What the rule keeps, and whether it has had a meaning so far."""
@@ -40,10 +37,7 @@ class AbstractTrainer(eqx.Module):
     rule: AbstractRule
     profiles: dict[str, Array]
     batch_size: int = eqx.field(static=True)
-
-    @property
-    @abc.abstractmethod
-    def draws_per_step(self) -> int: ...
+    block_length: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def draw_block(self, key: PRNGKeyArray) -> Any:
@@ -88,12 +82,6 @@ class AbstractTrainer(eqx.Module):
     def test_risk(self, position: Total) -> Scalar | None:
         return None
 
-    @property
-    def block_length(self) -> int:
-        """The steps whose samples are drawn together: a power of two, so that blocks fit cache."""
-        fitting = 1 << (_DRAWS_PER_BLOCK // self.draws_per_step).bit_length()
-        return min(max(fitting, _SHORTEST_BLOCK), _LONGEST_BLOCK)
-
     def initial_state(self) -> State:
         position, accumulators = Total.of(self.start()), Total.of(self.rule.init())
         peak = self.rule.watch(accumulators.value, self.observe(position, jnp.zeros(())))
@@ -121,7 +109,9 @@ class AbstractTrainer(eqx.Module):
         # After an overflow nothing is a number, which is no fault of the rule's.
         met = all_met(requirements_of(self.rule, obs, decision.step_size))
         valid = memory.valid & (met | ~(grad_power < float(jnp.finfo(grad_power.dtype).max) ** 0.8))
-        return decision.step_size, Memory(memory.accumulators.add(accumulated), decision.peak, valid)
+        return decision.step_size, Memory(
+            memory.accumulators.add(accumulated), decision.peak, valid
+        )
 
     def read(self, state: State, step: Scalar, sample: Any) -> tuple[Readings, Bool[Array, ""]]:
         """The state before a step with the step size that it will use, and whether that is valid."""

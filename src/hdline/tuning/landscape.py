@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import logsumexp, softmax
 
 from hdline.checks import as_floats
+from hdline.kernels import fusing, on_cpu, program
 from hdline.numerics import Scalar, is_double
 from hdline.ode.integrate import Method
 from hdline.ode.predict import default_rtol
@@ -38,7 +39,7 @@ class _Task(eqx.Module):
 
     def score(self, x: Float[Array, " n"], method: Method) -> Scalar:
         rule = with_values(self.rule, self.fields, x)
-        curve, _ = solve(self.source, rule, self.times, method, {}, False, True)
+        curve, _ = solve.inline(self.source, rule, self.times, method, {}, False, True)
         score = self.objective.score(curve)
         usable = (curve.ok | (curve.status == Status.untrusted)) & jnp.isfinite(score)
         return jnp.where(usable, score, jnp.inf)
@@ -47,13 +48,14 @@ class _Task(eqx.Module):
         self, x: Float[Array, " n"], rtol: Scalar
     ) -> tuple[Scalar, Float[Array, " n"]]:
         if x.size > _MOST_IN_FORWARD_MODE:
-            return jax.value_and_grad(self.score)(x, Method(rtol))
+            with fusing(False):  # A fused loop has no reverse mode.
+                return jax.value_and_grad(self.score)(x, Method(rtol))
         forward = Method(rtol, adjoint=diffrax.ForwardMode())
         gradient, score = jax.jacfwd(lambda x: (self.score(x, forward),) * 2, has_aux=True)(x)
         return score, gradient
 
 
-@eqx.filter_jit
+@program
 def _evaluate(
     task: _Task, points: Any, wanted: Any, rtol: Any, with_gradient: bool
 ) -> tuple[Array, Array]:
@@ -66,7 +68,7 @@ def _evaluate(
         return jax.lax.cond(arguments[1], compute, lambda x: (jnp.inf, 0 * x), arguments[0])
 
     # On a CPU nothing is gained by members waiting for each other's steps.
-    run = jax.lax.map if jax.default_backend() == "cpu" else lambda f, xs: jax.vmap(f)(xs)
+    run = jax.lax.map if on_cpu() else lambda f, xs: jax.vmap(f)(xs)
     return run(member, (points, wanted))
 
 
@@ -97,7 +99,7 @@ class Landscape:
         self, points: Float[np.ndarray, "m n"], precise: bool = False
     ) -> Float[np.ndarray, "problems m"]:
         """Every problem's score. A setting that diverges or has no meaning scores infinity."""
-        size = _BATCH_ON_CPU if jax.default_backend() == "cpu" else _BATCH_ON_ACCELERATOR
+        size = _BATCH_ON_CPU if on_cpu() else _BATCH_ON_ACCELERATOR
         count, total = len(points), -(-len(points) // size) * size
         padded = np.resize(points, (total // size, size, points.shape[1]))
         wanted = (np.arange(total) < count).reshape(-1, size)

@@ -67,7 +67,9 @@ def tune(
     _check(problems, rule, horizon, batch_size, combine)
     goal = _objective(objective, target)
     if isinstance(goal, TestRisk) and not all(getattr(p, "test", None) for p in problems):
-        raise ValueError("The objective 'test_risk' needs a DataProblem with test=(features, targets).")
+        raise ValueError(
+            "The objective 'test_risk' needs a DataProblem with test=(features, targets)."
+        )
     with tqdm(disable=not progress, leave=False, desc="tuning", unit=" steps") as bar:
         tuner = Tuner(problems, rule, float(horizon), batch_size, frozen, bounds, combine, bar)
         if target is not None and target >= tuner.initial_risks.min():

@@ -92,11 +92,15 @@ class Tuner:
             for field, part in space.slices().items()
             if np.any(space.bounded[field.name] & [at_low[part].any(), at_high[part].any()])
         )
-        times = self._landscape.times if isinstance(landscape.objective, TestRisk) else [self._horizon]
+        times = (
+            self._landscape.times if isinstance(landscape.objective, TestRisk) else [self._horizon]
+        )
         curves, stop_time = self._curves(point, times), self._horizon
         status = next((curve.status for curve in curves if not curve.ok), Status.ok)
         if isinstance(landscape.objective, TestRisk):
-            stop_time = float(times[landscape.combined(np.log([c.test_risk for c in curves])).argmin()])
+            stop_time = float(
+                times[landscape.combined(np.log([c.test_risk for c in curves])).argmin()]
+            )
 
         objective, notes = (
             landscape.objective.description,

@@ -41,7 +41,9 @@ def nodes_of(
     centres = (mass * lam) @ members / (mass @ members)
     first = basis._replace(eigenvalues=centres[bins]).modes()
     count = len(centres)
-    along, across = merge(first, np.searchsorted(np.append(-1, bins.repeat(error.shape[1])), np.arange(-1, count)))
+    along, across = merge(
+        first, np.searchsorted(np.append(-1, bins.repeat(error.shape[1])), np.arange(-1, count))
+    )
     modes = pad(join([along, across.take(across.teacher != 0)]))
 
     def totals(values: np.ndarray) -> np.ndarray:

@@ -49,7 +49,9 @@ class DataProblem:
     ) -> None:
         check_type("loss", loss, AbstractLoss, "hd.LeastSquares()")
         if not isinstance(loss, LeastSquares):
-            raise ValueError(f"A DataProblem's loss must be LeastSquares, not {type(loss).__name__}.")
+            raise ValueError(
+                f"A DataProblem's loss must be LeastSquares, not {type(loss).__name__}."
+            )
         if len(shape := getattr(features, "shape", ())) == 2:
             check_size(*shape)  # Before anything is copied.
         self.train = Table(features, targets)

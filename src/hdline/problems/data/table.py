@@ -23,7 +23,9 @@ class Table:
         self._names = f"{prefix}features", f"{prefix}targets"
         if is_traced(features, targets):
             raise ValueError("A DataProblem is set up on the host: build it outside jit and vmap.")
-        arrays = [as_real(*pair, "biuf") for pair in zip(self._names, (features, targets), strict=True)]
+        arrays = [
+            as_real(*pair, "biuf") for pair in zip(self._names, (features, targets), strict=True)
+        ]
         _check_shapes(*self._names, *(array.shape for array in arrays))
         # A copy, since what is worked out from these arrays is kept.
         self.features, self.targets = (
@@ -69,7 +71,10 @@ def _check_shapes(features: str, targets: str, shape: tuple, target_shape: tuple
             f"{targets} must have shape ({shape[0]},) or ({shape[0]}, columns) to match the "
             f"{features}, but it has shape {target_shape}."
         )
-    if math.prod(target_shape[1:]) > MAX_TARGET_COLUMNS or math.prod(target_shape) > MAX_TARGET_ENTRIES:
+    if (
+        math.prod(target_shape[1:]) > MAX_TARGET_COLUMNS
+        or math.prod(target_shape) > MAX_TARGET_ENTRIES
+    ):
         raise ValueError(
             f"{targets} may have at most {MAX_TARGET_COLUMNS:,} columns and "
             f"{MAX_TARGET_ENTRIES:.0e} entries, but it has shape {target_shape}."

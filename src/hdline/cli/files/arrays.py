@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hdline.cli.files.sheets import MAYBE_THOUSANDS, reading
+
 _HEADINGS = {
     "eigenvalues": ("eigenvalues", "eigenvalue", "lambda", "λ"),
     "teacher": ("teacher", "xstar", "x*"),
     "start": ("start", "x0"),
 }
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")
 """A spreadsheet's #N/A or #DIV/0! is a bad cell, whose row must not be dropped."""
 
@@ -22,12 +23,8 @@ Row = tuple[int, list[str]]
 
 def read_array(path: Path, name: str) -> np.ndarray:
     """The "covariance" matrix in a file, or its vector of "eigenvalues", "teacher" or "start"."""
-    try:
+    with reading(path):
         array = _read_npy(path) if path.suffix.lower() == ".npy" else _read_table(path, name)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is neither UTF-8 text nor named .npy.") from None
-    except (ValueError, EOFError, csv.Error) as error:
-        raise ValueError(f"{path}: {error}") from None
     if name == "covariance":
         return array
     if sum(size > 1 for size in array.shape) > 1:
@@ -116,7 +113,7 @@ def _column(rows: list[Row], column: int, width: int) -> np.ndarray:
         cells.append(cell)
     commas = [cell for cell in cells if "," in cell]
     if commas and (
-        any("." in cell for cell in cells) or all(map(_MAYBE_THOUSANDS.fullmatch, commas))
+        any("." in cell for cell in cells) or all(map(MAYBE_THOUSANDS.fullmatch, commas))
     ):
         raise ValueError(
             f"line {rows[cells.index(commas[0])][0]} has {commas[0]!r}, where the comma could "
