@@ -1,6 +1,7 @@
 from . import plot as plot
 from . import problems as problems
 from . import schedules as schedules
+from . import sweeps as sweeps
 from . import theory as theory
 from .checks import parameter as parameter
 from .losses import AbstractLoss as AbstractLoss
@@ -27,6 +28,7 @@ from .rules import Polyak as Polyak
 from .rules import RMSpropNorm as RMSpropNorm
 from .rules import Schedule as Schedule
 from .sgd.simulate import simulate as simulate
+from .sweeps.sweep import sweep as sweep
 from .training import to_optax as to_optax
 from .tuning.result import Tuned as Tuned
 from .tuning.tune import tune as tune

@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import find_top_trace, subjaxprs
@@ -23,14 +24,16 @@ _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_w
 _TAKES_THE_HINT = jax.__version_info__ < (0, 12)
 """The hint is internal to XLA. Later versions ignore it, and fuse some loops by themselves."""
 _FUSIBLE = frozenset(
-    """abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim ceil clamp
-    closed_call concatenate cond convert_element_type copy cos custom_jvp_call custom_vjp_call div dot_general
-    dynamic_slice eq erf erf_inv erfc exp expm1 floor gather ge gt integer_pow iota is_finite jit le
-    le_to log log1p logistic lt lt_to max min mul ne neg nextafter nonbatchable nondifferentiable
-    nondifferentiable_backward not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum
-    rem reshape round rsqrt scan select_if_vmap select_n shift_right_arithmetic shift_right_logical
-    sign sin slice split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack
-    unvmap_all unvmap_any unvmap_max while""".split()  # noqa: SIM905
+    """
+    abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim ceil clamp
+    closed_call concatenate cond convert_element_type copy cos custom_jvp_call custom_vjp_call div
+    dot_general dynamic_slice eq erf erf_inv erfc exp expm1 floor gather ge gt integer_pow iota
+    is_finite jit le le_to log log1p logistic lt lt_to max min mul ne neg nextafter nonbatchable
+    nondifferentiable nondifferentiable_backward not or pad pow reduce_and reduce_max reduce_min
+    reduce_or reduce_sum rem reshape round rsqrt scan select_if_vmap select_n shift_right_arithmetic
+    shift_right_logical sign sin slice split sqrt square squeeze stack stop_gradient sub tanh tile
+    transpose unstack unvmap_all unvmap_any unvmap_max while
+    """.split()  # noqa: SIM905
 )
 _WRITES = frozenset(["dynamic_update_slice", "maybe_set", "scatter"])
 
@@ -113,6 +116,17 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         results = jax.lax.optimization_barrier(results)
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results[0]), static)
+
+
+def map_wanted(function: Callable[[Any], _R], members: Any, wanted: Any) -> _R:
+    """`function` over a batch. Members that are not wanted only pad it, and may give anything."""
+    if not on_cpu():
+        return jax.vmap(function)(members)
+    # On a CPU nothing is gained by members waiting for each other's steps.
+    first = jax.tree.map(lambda x: x[0], members)
+    once = jax.jit(function)
+    blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), once.eval_shape(first))
+    return jax.lax.map(lambda m: jax.lax.cond(m[1], once, lambda _: blank, m[0]), (members, wanted))
 
 
 def _is_fusible(equation: Any, under_vmap: bool) -> bool:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -12,13 +11,15 @@ import equinox as eqx
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hdline.cores import usable_cores
+
 _SPLIT = PartitionSpec("devices")
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """The devices over which to split a leading axis. With fewer than two, JAX's default is used."""
+    """The devices over which to split a leading axis. Fewer than two means JAX's default."""
 
     members: tuple[Any, ...] = ()
 
@@ -59,13 +60,12 @@ def threads_for(devices: Devices) -> int:
     """How many calls at once keep the machine busy. On a CPU, a device is one core's worth."""
     if jax.default_backend() != "cpu":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max((cores or 1) // devices.count, 1)
+    return max(usable_cores() // devices.count, 1)
 
 
 def concurrently(
     function: Callable[[Any], Any], items: Iterable[Any], threads: int, cancelled: threading.Event
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Each item's result as it comes, reading only a little ahead in `items`.
 
     If the caller stops early, as on Ctrl-C, `cancelled` tells the calls in progress.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["curves", "landscape", "panel", "panels"]
 
-_AXIS_LABELS = {
+AXIS_LABELS = {
     "risk": "risk $R$",
     "excess_risk": r"excess risk $R - R_{\min}$",
     "test_risk": "held-out risk",
@@ -25,7 +25,7 @@ _AXIS_LABELS = {
     "learning_rate": r"learning rate $\gamma B/d$",
     "distance_sq": r"squared distance $\|X - X^*\|^2$",
 }
-_TIME_LABELS = {"t": "time $t$ (samples per dimension)", "steps": "steps", "epochs": "epochs"}
+TIME_LABELS = {"t": "time $t$ (samples per dimension)", "steps": "steps", "epochs": "epochs"}
 
 
 def curves(
@@ -84,10 +84,10 @@ def panel(
     """
     if prediction is None and runs is None:
         raise ValueError("There is nothing to draw: give a prediction, runs, or both.")
-    if quantity not in _AXIS_LABELS:
-        raise ValueError(f"quantity must be one of {', '.join(_AXIS_LABELS)}, not {quantity!r}.")
-    if x not in _TIME_LABELS:
-        raise ValueError(f"x must be one of {', '.join(_TIME_LABELS)}, not {x!r}.")
+    if quantity not in AXIS_LABELS:
+        raise ValueError(f"quantity must be one of {', '.join(AXIS_LABELS)}, not {quantity!r}.")
+    if x not in TIME_LABELS:
+        raise ValueError(f"x must be one of {', '.join(TIME_LABELS)}, not {x!r}.")
     ax = panels(1)[0] if ax is None else ax
     name = None if label is None else as_text(label)
     if prediction is not None:
@@ -106,7 +106,7 @@ def panel(
             shade.set_label(f"{band[0]:.0%} to {band[1]:.0%} of runs" if len(values) > 1 else None)
         elif prediction is None:
             shade.set_label(name)
-    label_axes(ax, _TIME_LABELS[x], _AXIS_LABELS[quantity], log_x=log_time)
+    label_axes(ax, TIME_LABELS[x], AXIS_LABELS[quantity], log_x=log_time)
     return ax
 
 
@@ -143,9 +143,14 @@ def quantiles(runs: Any, band: tuple[float, float] = (0.1, 0.9)) -> np.ndarray:
     return np.quantile(np.asarray(runs), band, axis=0, method="inverted_cdf")
 
 
-def panels(count: int, rows: int = 1) -> list[Axes]:
+def shades(count: int) -> np.ndarray:
+    """Colours for an ordered family of curves."""
+    return plt.colormaps["viridis"](np.linspace(0.85, 0.05, count))
+
+
+def panels(count: int, rows: int = 1, width: float = 3.9) -> list[Axes]:
     """The axes of a new figure with `count` panels in each row."""
-    size = (3.9 * count, 3.1 * rows)
+    size = (width * count, 3.1 * rows)
     figure, _ = plt.subplots(rows, count, figsize=size, layout="constrained", dpi=150)
     return figure.axes
 

@@ -35,6 +35,10 @@ class Status(eqx.Enumeration):
     )
 
 
+STATUSES = ("ok", "diverged", "solver_failed", "invalid", "untrusted")
+"""The names of `Status`'s members, in order."""
+
+
 class Readings(NamedTuple):
     """The values that an engine reads at a save time."""
 
@@ -117,7 +121,7 @@ class Curve(eqx.Module):
     @property
     def message(self) -> str:
         """The status in words, with counts if there are several runs or batch members."""
-        cases = Status.ok, Status.diverged, Status.solver_failed, Status.invalid, Status.untrusted
+        cases = [getattr(Status, name) for name in STATUSES]
         counts = {Status[case]: int(np.sum(np.asarray(self.status == case))) for case in cases}
         several = self.risk.ndim > 1
         return "; ".join(f"{n} {text}" if several else text for text, n in counts.items() if n)

@@ -128,7 +128,11 @@ def test_help_needs_no_jax_and_the_library_leaves_its_configuration_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(CONFIGS.glob("*.toml")) - set(CONFIGS.glob("sweep*"))),
+    ids=lambda path: path.stem,
+)
 def test_every_example_config(command, path):
     assert command("run", path, "--out", "out")[0] == 0
     assert np.all(np.isfinite(read_curves("out/curves.csv")["risk"]))

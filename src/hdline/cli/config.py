@@ -23,6 +23,7 @@ from hdline.rules import AbstractRule
 MAX_POINTS = 10**5
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _DATA_FILES = ("file", "test")
+FILE_KEYS = (*_ARRAYS, *_DATA_FILES)
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,11 @@ class Config:
 
     @functools.cached_property
     def problem(self) -> AnyProblem:
-        return self.build_problem("problem", self._required("problem"))
+        return self.build_problem("problem", self.required("problem"))
 
     @functools.cached_property
     def rule(self) -> AbstractRule:
-        return self.build_kind("rule", "rule", self._required("rule"))
+        return self.build_kind("rule", "rule", self.required("rule"))
 
     @functools.cached_property
     def sgd(self) -> Sgd:
@@ -93,7 +94,7 @@ class Config:
             raise ValueError(f"[{name}] needs {' and '.join(missing)}.")
         resolved = self._resolved.setdefault(name, {})
         resolved |= {key: value for key, value in values.items() if value is not None}
-        for key in (*_ARRAYS, *_DATA_FILES):
+        for key in FILE_KEYS:
             if isinstance(values.get(key), str):
                 resolved[key], values[key] = self._read(values[key], key)
         if isinstance(inner := values.get("schedule"), dict):
@@ -122,7 +123,7 @@ class Config:
     def path_of(self, file: str) -> Path:
         return (self._folder / Path(file).expanduser()).resolve()
 
-    def _required(self, name: str) -> Table:
+    def required(self, name: str) -> Table:
         if name not in self.tables:
             raise ValueError(f"[{name}] needs a kind, one of {', '.join(KINDS[name])}.")
         return self.tables[name]

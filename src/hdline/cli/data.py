@@ -92,7 +92,8 @@ def _advice(problem: DataProblem, batch_size: int, best: Tuned, comparison: Comp
         assert isinstance(rule, AdaGradNorm)
         b, eta = float(rule.b), float(rule.eta)
         lines = [
-            f"b = {b:.4g}, η = {eta:.4g}: learning rate {eta:.4g}/√({b / length:.4g}² + Σ‖gradient‖²)",
+            f"b = {b:.4g}, η = {eta:.4g}: "
+            f"learning rate {eta:.4g}/√({b / length:.4g}² + Σ‖gradient‖²)",
             f"rule = hdline.AdaGradNorm(b={b:.4g}, eta={eta:.4g})",
             f"optimiser = hdline.to_optax(rule, d={problem.d}, batch_size={batch_size})",
         ]

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from platformdirs import user_cache_dir
 
 from hdline.cli.files.config import read_config
+from hdline.cores import usable_cores
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,11 +33,21 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--force", action="store_true", help="replace another run's results")
         return command
 
+    sweep = add("sweep", "run a grid of settings; the same command resumes it")
     for command in (
+        sweep,
         add("run", "predict a training curve, simulate SGD, and draw both"),
         add("tune", "find the rule's best settings, and confirm them with real SGD"),
     ):
         command.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    sweep.add_argument("--dry-run", action="store_true", help="only estimate the memory and time")
+    machines = sweep.add_argument_group("several machines, which all see DIR")
+    machines.add_argument(
+        "--distributed", action="store_true", help="let JAX find the others, as under Slurm"
+    )
+    machines.add_argument("--coordinator", metavar="HOST:PORT", help="or give process 0's address,")
+    machines.add_argument("--processes", type=int, metavar="N", help="the number of processes,")
+    machines.add_argument("--process-id", type=int, metavar="K", help="and this one's, from 0")
     _add_data_options(add("data", "find safe and good learning rates for a table of your own"))
     figures = add("figures", "reproduce the paper's Figures 1 to 6 and Table 1")
     figures.add_argument("names", nargs="*", metavar="NAMES", help="1 to 6 or table1; all if none")
@@ -87,7 +98,7 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
             group.add_argument(*flags.split(), help=purpose, **settings)
 
 
-def _configure_jax() -> None:
+def _configure_jax(command: str) -> None:
     defaults = {
         "JAX_ENABLE_X64": "1",
         "JAX_COMPILATION_CACHE_DIR": user_cache_dir("hdline"),
@@ -96,13 +107,15 @@ def _configure_jax() -> None:
         "EQX_ON_ERROR": "nan",
         "MPLBACKEND": "agg",
     }
+    if command == "sweep" and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
-    _configure_jax()
+    _configure_jax(options["command"])
     try:
         if "config" in options:
             options["config"] = read_config(options["config"])

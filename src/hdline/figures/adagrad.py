@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from hdline import problems, theory
-from hdline.figures.sheet import POINTS, Sheet, limit_and_runs, shades
+from hdline.figures.sheet import POINTS, Sheet, limit_and_runs
 from hdline.losses import LeastSquares, Logistic
 from hdline.ode.predict import predict
+from hdline.plot import shades
 from hdline.problems import Problem
 from hdline.rules import AdaGradNorm
 

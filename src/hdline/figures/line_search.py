@@ -3,8 +3,9 @@
 import numpy as np
 
 from hdline import problems, theory
-from hdline.figures.sheet import POINTS, Sheet, limit_and_runs, shades
+from hdline.figures.sheet import POINTS, Sheet, limit_and_runs
 from hdline.losses import LeastSquares
+from hdline.plot import shades
 from hdline.problems import Problem
 from hdline.results import Curve
 from hdline.rules import LineSearch, Polyak

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hdline.figures.sheet import POINTS, Sheet, key_for, shades
+from hdline.figures.sheet import POINTS, Sheet, key_for
 from hdline.ode.predict import predict
-from hdline.plot import as_text
+from hdline.plot import as_text, shades
 from hdline.problems import DataProblem
 from hdline.problems.data.features import centred, random_relu, with_unit_rows
 from hdline.rules import AdaGradNorm

@@ -4,7 +4,6 @@ import zlib
 from typing import Any
 
 import jax
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -17,10 +16,6 @@ from hdline.sgd.simulate import simulate
 
 POINTS = 200
 """Every curve has this many, so that the figures share compiled programs."""
-
-
-def shades(count: int) -> np.ndarray:
-    return matplotlib.colormaps["viridis"](np.linspace(0.85, 0.05, count))
 
 
 def key_for(name: str) -> jax.Array:

@@ -55,11 +55,8 @@ def predict(
         check_type("solver", solver, diffrax.AbstractSolver, "diffrax.Tsit5()")
     if adjoint is not None:
         check_type("adjoint", adjoint, diffrax.AbstractAdjoint, "diffrax.ForwardMode()")
-    rtol = default_rtol() if rtol is None else rtol
-    lowest = 50 * epsilon()
-    valid &= check_scalar(
-        "rtol", rtol, Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
-    )
+    rtol, is_in_range = checked_rtol(rtol)
+    valid &= is_in_range
     if modes and isinstance(problem, DataProblem):
         raise ValueError("A DataProblem's modes have no order to report them in. Use statistics.")
     source = compressed_source(problem, batch_size, statistics, compress and not modes)
@@ -100,6 +97,15 @@ def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
         vanishes = abs(values[modes.eigenvalues.argmin()]) <= 1e-8 * abs(values).max()
         message = f"Statistic {name!r} must vanish at λ = 0, since this teacher's norm is infinite."
         enforce({message: vanishes})
+
+
+def checked_rtol(rtol: Any) -> tuple[Any, Any]:
+    """The tolerance to use, and whether a traced one is in range."""
+    if rtol is None:
+        return default_rtol(), True
+    lowest = 50 * epsilon()
+    domain = Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
+    return rtol, check_scalar("rtol", rtol, domain)
 
 
 def default_rtol() -> float:

@@ -114,7 +114,7 @@ class AbstractTrainer(eqx.Module):
         )
 
     def read(self, state: State, step: Scalar, sample: Any) -> tuple[Readings, Bool[Array, ""]]:
-        """The state before a step with the step size that it will use, and whether that is valid."""
+        """The state before a step with the γ that it will use, and whether that is valid."""
         position, memory = state
         error, teacher = self.error(position.value), self.model.modes.teacher
         obs = self.observe(position, step)

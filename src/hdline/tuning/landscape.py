@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import logsumexp, softmax
 
 from hdline.checks import as_floats
-from hdline.kernels import fusing, on_cpu, program
+from hdline.kernels import fusing, map_wanted, on_cpu, program
 from hdline.numerics import Scalar, is_double
 from hdline.ode.integrate import Method
 from hdline.ode.predict import default_rtol
@@ -64,12 +64,8 @@ def _evaluate(
             return task.score_and_gradient(x, rtol)
         return task.score(x, Method(rtol)), 0 * x
 
-    def member(arguments: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jax.lax.cond(arguments[1], compute, lambda x: (jnp.inf, 0 * x), arguments[0])
-
-    # On a CPU nothing is gained by members waiting for each other's steps.
-    run = jax.lax.map if on_cpu() else lambda f, xs: jax.vmap(f)(xs)
-    return run(member, (points, wanted))
+    scores, gradients = map_wanted(compute, points, wanted)
+    return jnp.where(wanted, scores, jnp.inf), gradients
 
 
 class Landscape:

@@ -58,7 +58,7 @@ KEYS = {
     "time": "horizon steps epochs points",
     "sgd": "batch_size runs seed",
     "tune": "objective target frozen bounds",
-    "sweep": "mode axes problems rules plots",
+    "sweep": "mode axes problems rules plots step_size_unit",
 }
 _SPELLINGS = {"center": "centre", "standardize": "standardise", "normalize_rows": "normalise_rows"}
 

@@ -30,13 +30,8 @@ class Output:
         record: Mapping[str, Any],
         force: bool,
     ) -> None:
-        provenance = {package: version(package) for package in _PACKAGES} | {
-            "python": platform.python_version(),
-            "precision": str(jax.numpy.result_type(float)),
-            **record.get("provenance", {}),
-        }
         self._folder, self._force, self._record_name = folder, force, record_name
-        self._record = tomli_w.dumps({**record, "provenance": provenance}).encode()
+        self._record = as_record(record)
         self.names = [*names, record_name]
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"--out must be a folder, but {folder} is a file.")
@@ -61,6 +56,16 @@ class Output:
                 f"{self._folder} holds {taken[0]} from another run. "
                 "Choose another --out, or pass --force to replace it."
             )
+
+
+def as_record(tables: Mapping[str, Any]) -> bytes:
+    """The tables as TOML, with the versions and precision that the results depend on."""
+    provenance = {package: version(package) for package in _PACKAGES} | {
+        "python": platform.python_version(),
+        "precision": str(jax.numpy.result_type(float)),
+        **tables.get("provenance", {}),
+    }
+    return tomli_w.dumps({**tables, "provenance": provenance}).encode()
 
 
 def as_csv(columns: Mapping[str, Any]) -> bytes:

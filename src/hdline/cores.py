@@ -1,0 +1,9 @@
+"""The CPU cores that this process may use. The command needs this before it imports JAX."""
+
+import os
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

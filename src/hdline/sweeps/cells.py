@@ -1,0 +1,111 @@
+"""A group's cells, ready for an engine, and what comes back for them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from hdline import theory
+from hdline.checks import as_argument, check, parameters
+from hdline.problems.source import AnyProblem, check_inputs
+from hdline.results import Curve
+from hdline.rules import AbstractRule
+from hdline.sweeps.grid import Grid, with_fields
+
+CURVES = ("risk", "excess_risk", "test_risk", "distance_sq", "step_size", "learning_rate")
+_MOST_AT_ONCE = 4096
+
+
+class Outcome(NamedTuple):
+    """Each array has a row for each of the cells."""
+
+    cells: np.ndarray
+    values: dict[str, np.ndarray]
+    error: str = ""
+
+    @classmethod
+    def of(cls, cells: np.ndarray, curve: Curve, **more: Any) -> "Outcome":
+        names = ("t", "steps", *CURVES)
+        values = {n: np.asarray(v) for n in names if (v := getattr(curve, n)) is not None}
+        (code,) = jax.tree.leaves(curve.status)
+        return cls(cells, {**values, "status": np.asarray(code, np.int8), **more})
+
+    @classmethod
+    def of_error(cls, cells: np.ndarray, error: Exception) -> "Outcome":
+        return cls(cells, {}, str(error) or type(error).__name__)
+
+
+class Batch(NamedTuple):
+    """Cells of one group. Every array of `rules` has a row for each."""
+
+    cells: np.ndarray
+    problem: AnyProblem
+    rules: AbstractRule
+    times: np.ndarray
+    batch_size: int
+    seed: int | None
+
+    def take(self, index: Any) -> "Batch":
+        rules = jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self.rules)
+        return self._replace(cells=self.cells[index], rules=rules)
+
+    def in_parts(self, size: int) -> Iterator["Batch"]:
+        return (self.take(slice(i, i + size)) for i in range(0, len(self.cells), size))
+
+
+class Units(NamedTuple):
+    time: str
+    step_size: str
+
+
+def batches(
+    grid: Grid, cells: np.ndarray, times: np.ndarray, units: Units
+) -> Iterator[Batch | Outcome]:
+    """The cells, given in order, by group. Those that cannot be built come back at once."""
+    edges = np.flatnonzero(np.diff(cells // grid.group_size)) + 1
+    for group in np.split(cells, edges) if len(cells) else ():
+        for part in np.split(group, range(_MOST_AT_ONCE, len(group), _MOST_AT_ONCE)):
+            try:
+                built = list(_build(grid, part, times, units))
+            except (OSError, MemoryError):
+                raise  # These may pass, so they must not be recorded as the cells' result.
+            except Exception as error:
+                built = [Outcome.of_error(part, error)]
+            yield from built
+
+
+def _build(
+    grid: Grid, cells: np.ndarray, times: np.ndarray, units: Units
+) -> Iterator[Batch | Outcome]:
+    problem, rule, batch_size, seed = grid.build(cells[0] // grid.group_size)
+    check_inputs(problem, rule, times, batch_size)
+    if problem.d is None and (units.time == "steps" or units.step_size == "learning_rate"):
+        raise ValueError("A continuous spectrum has no steps: give the problem a finite d.")
+    d = problem.d or 1
+    times = times * batch_size / d if units.time == "steps" else times
+    factor = d / batch_size if units.step_size == "learning_rate" else 1.0
+    if units.step_size == "threshold":
+        factor = float(theory.stability_threshold(problem, batch_size))
+
+    swept, good = grid.setting_values(rule, cells), np.ones(len(cells), bool)
+    rules = jax.tree.map(
+        lambda x: np.broadcast_to(x, (len(cells), *x.shape)) if eqx.is_array(x) else x, rule
+    )
+    fields = {}
+    for name, value, metadata in parameters(rules):
+        if name in swept:
+            value = np.broadcast_to(swept[name].reshape(-1, *[1] * (value.ndim - 1)), value.shape)
+            if (bad := good & ~metadata["domain"].contains(swept[name])).any():
+                try:
+                    check(name, swept[name][bad][0], metadata["domain"])
+                except ValueError as error:
+                    yield Outcome.of_error(cells[bad], error)
+            good &= ~bad
+        fields[name] = as_argument(value * (factor if metadata["unit"] == "step_size" else 1.0))
+    if good.any():
+        batch = Batch(
+            cells, problem, with_fields(rules, fields), as_argument(times), batch_size, seed
+        )
+        yield batch if good.all() else batch.take(good)

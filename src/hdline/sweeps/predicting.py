@@ -1,0 +1,124 @@
+"""Predict cells in chunks. All cells whose arrays have the same shapes share one program."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hdline.checks import as_argument
+from hdline.kernels import map_wanted, on_cpu, program
+from hdline.ode.integrate import Method
+from hdline.ode.solve import solve
+from hdline.parallel import Devices, concurrently, over_devices, threads_for
+from hdline.problems.source import Source, compressed_source
+from hdline.results import Curve
+from hdline.rules import AbstractRule
+from hdline.sweeps.cells import Batch, Outcome
+
+_CELLS_ON_CPU, _CHUNK_SECONDS = 256, 0.5
+_BYTES_ON_CPU = 2**25
+_WORKING_COPIES = 100
+"""A solve holds about this many arrays the size of its modes."""
+
+Part = tuple[Source, Batch]
+
+
+class Predictor:
+    def __init__(self, grid_size: int, group_size: int, rtol: float) -> None:
+        self._devices, self._rtol = Devices.local(), as_argument(rtol)
+        self._grid_size, self._group_size = grid_size, group_size
+        # Chunks start nearly empty and fill up while they stay short, so that Ctrl-C is heard.
+        self._fill = 4.0 * self._devices.count if on_cpu() else math.inf
+
+    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome, None, None]:
+        threads = threads_for(self._devices)
+        return concurrently(self._solve, self._chunks(work), threads, threading.Event())
+
+    def _shape(self, source: Source, times: np.ndarray) -> tuple[int, int]:
+        """The cells and the distinct problems that a chunk has room for."""
+        shared = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(source))
+        each = 10 * times.nbytes + (0 if on_cpu() else _WORKING_COPIES * shared)
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 4 * _BYTES_ON_CPU)
+        most = _CELLS_ON_CPU if on_cpu() else -(-self._grid_size // self._devices.count)
+        cells = self._devices.count * max(min(most, memory // 4 // each), 1)
+        return cells, max(min(-(-cells // self._group_size) + 1, memory // 16 // shared), 1)
+
+    def _chunks(self, work: Iterable[Batch | Outcome]) -> Iterator[list[Part] | Outcome]:
+        waiting: dict[Any, list[Part]] = {}
+        for batch in work:
+            if isinstance(batch, Outcome):
+                yield batch
+                continue
+            try:
+                source = compressed_source(batch.problem, batch.batch_size)
+            except ValueError as error:
+                yield Outcome.of_error(batch.cells, error)
+                continue
+            leaves, structure = jax.tree.flatten((source, batch.take(0).rules))
+            kind = structure, tuple(x.shape if eqx.is_array(x) else x for x in leaves)
+            cells, problems = self._shape(source, batch.times)
+            batch = batch._replace(
+                problem=None
+            )  # Its source is all that is needed, and far smaller.
+            while len(batch.cells):
+                parts = waiting.setdefault(kind, [])
+                room = max(int(min(cells, self._fill)) - sum(len(b.cells) for _, b in parts), 0)
+                parts += [(source, batch.take(slice(room)))] * (room > 0)
+                if len(batch.cells) >= room or len(parts) == problems:
+                    yield waiting.pop(kind)
+                batch = batch.take(slice(room, None))
+        yield from waiting.values()
+
+    def _solve(self, parts: list[Part] | Outcome) -> Outcome:
+        if isinstance(parts, Outcome):
+            return parts
+        size, problems = self._shape(parts[0][0], parts[0][1].times)
+        cells = np.concatenate([batch.cells for _, batch in parts])
+        # Cells are dealt to the devices in turn, so that a chunk that is not full is shared too.
+        order = np.arange(size).reshape(-1, self._devices.count).T.ravel()
+        chosen = np.minimum(order, len(cells) - 1)
+        which = np.repeat(np.arange(len(parts)), [len(batch.cells) for _, batch in parts])
+        padded = [(s, b.times) for s, b in parts + parts[:1] * (problems - len(parts))]
+        shared = _joined(np.stack, padded)
+        rules = _joined(lambda rows: np.concatenate(rows)[chosen], [b.rules for _, b in parts])
+        began = time.perf_counter()
+        try:
+            curves = _predict(
+                self._devices, shared, self._rtol, which[chosen], rules, order < len(cells)
+            )
+        except ValueError as error:  # The rule has no meaning for this kind of problem.
+            return Outcome.of_error(cells, error)
+        curves = jax.tree.map(lambda x: np.asarray(x)[np.argsort(order)[: len(cells)]], curves)
+        if on_cpu():
+            self._fill = max(
+                len(cells) * _CHUNK_SECONDS / (time.perf_counter() - began), self._devices.count
+            )
+        return Outcome.of(cells, curves)
+
+
+def _joined(join: Any, trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *xs: join(xs) if eqx.is_array(xs[0]) else xs[0], *trees)
+
+
+@program
+def _predict(
+    devices: Devices, shared: Any, rtol: Any, which: Any, rules: AbstractRule, wanted: Any
+) -> Curve:
+    arrays, static = eqx.partition(rules, eqx.is_array)
+
+    def one(shared: Any, rtol: Any, member: tuple[Any, AbstractRule]) -> Curve:
+        source, times = jax.tree.map(lambda x: x[member[0]] if eqx.is_array(x) else x, shared)
+        rule = eqx.combine(member[1], static)
+        return solve.inline(source, rule, times, Method(rtol), {}, False, jnp.asarray(True))[0]
+
+    def on_a_device(fixed: Any, members: Any, wanted: Any) -> Curve:
+        return map_wanted(functools.partial(one, *fixed), members, wanted)
+
+    return over_devices(on_a_device, devices, (shared, rtol), (which, arrays), wanted)

@@ -1,0 +1,67 @@
+"""Gather outcomes into labelled arrays."""
+
+import numpy as np
+import xarray
+
+from hdline.results import STATUSES
+from hdline.sweeps.cells import CURVES, Outcome
+from hdline.sweeps.grid import Grid
+
+FORMAT_VERSION = 1
+_MOST_ERRORS = 20
+
+
+class Table:
+    """A cell that could not be run is `invalid` and NaN, and `errors` says why."""
+
+    def __init__(self, grid: Grid, times: np.ndarray, time_unit: str, runs: int | None) -> None:
+        self._grid, self._times, self._time_unit, self._runs = grid, times, time_unit, runs
+        self._per_run = () if runs is None else (runs,)
+        self._status = np.full((grid.size, *self._per_run), STATUSES.index("invalid"), np.int8)
+        self._values: dict[str, np.ndarray] = {}
+        self.done, self.errors = np.zeros(grid.size, bool), set[str]()
+
+    def add(self, outcome: Outcome) -> None:
+        self.done[outcome.cells] = True
+        if outcome.error and len(self.errors) < _MOST_ERRORS:
+            self.errors.add(outcome.error)
+        for name, values in outcome.values.items():
+            if name == "status":
+                self._status[outcome.cells] = values
+            elif name != self._time_unit:
+                self._column(name, values)[outcome.cells, *map(slice, values.shape[1:])] = values
+
+    def dataset(self) -> xarray.Dataset:
+        if not self._values:
+            raise ValueError(f"No cell could be run. {' '.join(sorted(self.errors)[:3])}")
+        grid, time = self._grid, self._time_unit
+        axes, runs = grid.outer + grid.settings, ["run"] * len(self._per_run)
+
+        def labelled(values: np.ndarray, rest: list[str]) -> xarray.Variable:
+            values = values.reshape(*(len(axis.values) for axis in axes), *values.shape[1:])
+            variable = xarray.Variable([axis.name for axis in axes] + rest, values)
+            return variable.transpose(*(axis.name for axis in grid.axes), *rest)
+
+        variables = {}
+        for name, values in sorted(self._values.items()):
+            rest = [*runs, time] if name in CURVES else [time] if name in ("t", "steps") else None
+            entries = [f"{name}_entry"] * (values.ndim - 1)
+            # A field's axis has the field's name, which the curve of γ may share.
+            label = f"{name}_curve" if name in [axis.name for axis in axes] else name
+            variables[label] = labelled(values, rest or entries)
+        variables["status"] = labelled(np.array(STATUSES, object)[self._status], runs)
+        variables["ok"] = labelled(self._status == STATUSES.index("ok"), runs)
+        coordinates = {axis.name: axis.labels for axis in grid.axes} | {time: self._times}
+        attributes = {"format_version": FORMAT_VERSION, "errors": "\n".join(sorted(self.errors))}
+        return xarray.Dataset(variables, coordinates, attributes)
+
+    def _column(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Tuned vectors of different lengths share a column, padded with NaN."""
+        shape = (self._grid.size, *values.shape[1:])
+        column = self._values.get(name)
+        if column is None:
+            column = np.full(shape, np.nan, values.dtype)
+        elif any(missing := np.maximum(np.subtract(shape, column.shape), 0)):
+            column = np.pad(column, [(0, count) for count in missing], constant_values=np.nan)
+        self._values[name] = column
+        return column

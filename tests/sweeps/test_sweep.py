@@ -1,0 +1,185 @@
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import xarray
+
+import hdline as hd
+from hdline.sweeps import predicting
+from tests.helpers import CURVES
+
+RULE, KEY, TIMES = hd.AdaGradNorm(1.0, 1.0), jax.random.key(3), np.array([0.0, 0.5, 4.0, 30.0])
+power_law = functools.partial(hd.problems.power_law, 0.2, noise_std=0.3)
+
+
+def assert_cell_is(cell, curve, rtol=1e-9):
+    for name in (*CURVES, "learning_rate", "steps"):
+        values = cell[f"{name}_curve" if f"{name}_curve" in cell else name]
+        np.testing.assert_allclose(values, getattr(curve, name), rtol=rtol, err_msg=name)
+    np.testing.assert_array_equal(cell.ok, curve.ok)
+
+
+def test_every_predicted_cell_equals_the_direct_call():
+    axes = {"eta": [0.5, 2.0], "d": [40, 3000], "batch_size": [1, 8], "error_exponent": [0.1, 0.6]}
+    results = hd.sweep(power_law, {"adaptive": RULE, "fixed": hd.Constant(0.7)}, TIMES, axes)
+    assert results.risk.dims == ("rule", *axes, "t")
+    for values in itertools.product(*axes.values()):
+        eta, d, batch, delta = values
+        for name, rule in (("adaptive", hd.AdaGradNorm(1.0, eta)), ("fixed", hd.Constant(0.7))):
+            curve = hd.predict(power_law(delta, d=d), rule, TIMES, batch_size=batch)
+            assert_cell_is(results.sel(rule=name, **dict(zip(axes, values, strict=True))), curve)
+
+
+def test_a_bad_cell_harms_no_other():
+    axes = {"d": [0, 40], "step_size": [-1.0, 0.5, 1e3, np.nan]}
+    results = hd.sweep(functools.partial(power_law, 0.1), hd.Constant(1.0), TIMES, axes)
+    expected = [["invalid"] * 4, ["invalid", "ok", "diverged", "invalid"]]
+    assert results.status.values.tolist() == expected
+    assert "step_size must be non-negative" in results.errors
+    assert "d must be a whole number" in results.errors
+    assert_cell_is(
+        results.isel(d=1, step_size=1), hd.predict(power_law(0.1, d=40), hd.Constant(0.5), TIMES)
+    )
+    assert np.isnan(results.risk.sel(d=0)).all()
+
+
+def test_units_and_rules_that_depend_on_the_problem():
+    problem, axes = functools.partial(power_law, 0.1), {"d": [40, 90], "batch_size": [1, 5]}
+    steps = np.array([0, 3, 50, 2000])
+
+    def half(problem, batch_size):
+        return hd.Constant(hd.theory.stability_threshold(problem, batch_size) / 2)
+
+    relative = hd.sweep(
+        problem, hd.Constant(0.5), steps, axes, time_unit="steps", step_size_unit="threshold"
+    )
+    xarray.testing.assert_allclose(
+        relative, hd.sweep(problem, half, steps, axes, time_unit="steps")
+    )
+    np.testing.assert_allclose(relative.t.sel(d=40, batch_size=5), steps / 8)
+    rates = hd.sweep(problem, hd.Constant(0.01), TIMES, axes, step_size_unit="learning_rate")
+    np.testing.assert_allclose(rates.learning_rate, 0.01)
+
+
+def test_dimensions_and_spectra_share_a_program(compilations):
+    spectra = {
+        "a": functools.partial(power_law, 0.1),
+        "b": functools.partial(hd.problems.pareto, 4.0),
+    }
+    hd.sweep(spectra, RULE, TIMES, {"d": [30, 500, 20_000], "eta": [0.5, 1.0, 2.0]})
+    assert sum(seconds > 0.3 for seconds in compilations) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch", "rule"),
+    [(2, 1, RULE), (9, 2, RULE), pytest.param(9, 1, hd.DoG(0.1, 1.0), marks=pytest.mark.slow)],
+)
+def test_every_simulated_cell_equals_the_direct_call(settings, batch, rule):
+    problem, values = power_law(0.1, d=40, loss=hd.Logistic()), np.geomspace(0.3, 3, settings)
+    options, axes = {"runs": 3, "batch_size": batch}, {"b": values, "seed": [0, 7]}
+    results = hd.sweep(problem, rule, TIMES, axes, mode="simulate", **options)
+    for b, seed in itertools.product(values, (0, 7)):
+        setting = type(rule)(**{**vars(rule), "b": b})
+        runs = hd.simulate(problem, setting, TIMES, key=jax.random.key(seed), **options)
+        assert_cell_is(results.sel(b=b, seed=seed), runs)
+
+
+@pytest.mark.slow
+def test_ten_dimensions_are_simulated_with_one_compilation_each(compilations):
+    def sweep(sizes):
+        axes, problem = {"d": sizes, "step_size": [0.3, 1e3]}, functools.partial(power_law, 0.1)
+        return hd.sweep(problem, hd.Constant(1.0), TIMES, axes, mode="simulate", key=KEY, runs=2)
+
+    sweep([7])
+    compilations.clear()
+    results = sweep(range(20, 120, 10))
+    assert len(compilations) == 10
+    for d, gamma in itertools.product(range(20, 120, 10), (0.3, 1e3)):
+        runs = hd.simulate(power_law(0.1, d=d), hd.Constant(gamma), TIMES, key=KEY, runs=2)
+        assert_cell_is(results.sel(d=d, step_size=gamma), runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["predict", "simulate"])
+def test_data_problems(mode):
+    rows = np.random.default_rng(0).standard_normal((80, 12))
+    problem = hd.DataProblem(rows[:60, 2:], rows[:60, :2], test=(rows[60:, 2:], rows[60:, :2]))
+    options = {"key": KEY} if mode == "simulate" else {}
+    results = hd.sweep(
+        problem, RULE, TIMES, {"eta": np.linspace(0.1, 0.9, 9)}, mode=mode, **options
+    )
+    curve = getattr(hd, mode)(problem, hd.AdaGradNorm(1.0, 0.9), TIMES, **options)
+    assert_cell_is(results.isel(eta=-1), curve)
+    np.testing.assert_allclose(results.test_risk[-1], curve.test_risk, rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_tuned_cell_equals_the_direct_call():
+    results = hd.sweep(power_law(0.1, d=200), RULE, TIMES, {"b": [0.5, 3.0]}, mode="tune")
+    best = hd.tune(power_law(0.1, d=200), hd.AdaGradNorm(3.0, 1.0), 30.0, frozen=["b"])
+    cell = results.sel(b=3.0)
+    np.testing.assert_allclose(
+        [cell.tuned_b, cell.tuned_eta, cell.objective], [3, best.rule.eta, best.value]
+    )
+    np.testing.assert_allclose(np.log(cell.excess_risk[-1]), best.value, rtol=1e-5)
+
+
+def test_a_folder_resumes_and_refuses_another_sweep(tmp_path, monkeypatch):
+    def sweep(delta=0.1, **options):
+        axes = {"d": [40, 50, 60], "eta": np.linspace(0.1, 2, 30)}
+        return hd.sweep(functools.partial(power_law, delta), RULE, TIMES, axes, **options)
+
+    whole = sweep(folder=tmp_path)
+    chunks = sorted(tmp_path.glob("chunks-*/*.npz"))
+    lost = sum(len(np.load(path)["cells"]) for path in chunks[:2])
+    chunks[0].unlink()
+    chunks[1].write_bytes(chunks[1].read_bytes()[:200])
+    solved, solve = [], predicting.Predictor._solve
+    monkeypatch.setattr(
+        predicting.Predictor, "_solve", lambda *a: solved.append(solve(*a)) or solve(*a)
+    )
+    xarray.testing.assert_identical(sweep(folder=tmp_path), whole)
+    assert sum(len(outcome.cells) for outcome in solved) == lost
+    with pytest.raises(ValueError, match="different sweep"):
+        sweep(0.2, folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"axes": {"etta": [1]}}, "Nothing has a field 'etta'"),
+        ({"axes": {"d": [10]}}, "give a function of d"),
+        ({"axes": {"eta": 1.0}}, "must list its values"),
+        ({"axes": {"eta": []}}, "at least 1"),
+        ({"axes": {"eta": [1, 1]}}, "a value twice"),
+        ({"axes": {"eta": ["fast"]}}, "real numbers"),
+        ({"axes": {"eta": [-1]}}, "No cell could be run. eta must be positive"),
+        ({"axes": {"seed": [1]}}, "for simulations"),
+        ({"axes": {"eta": range(1, 10**4), "b": range(1, 10**4)}}, "cells must be at most"),
+        ({"mode": "train"}, "mode must be one of"),
+        ({"runs": 3}, "an option of the mode 'predict'"),
+        ({"mode": "simulate", "runs": 10**9}, "save times must be at most"),
+        ({"mode": "tune", "frozen": ["bb"]}, "no field 'bb'"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        hd.sweep(**{"problem": power_law(0.1, d=40), "rule": RULE, "times": TIMES, **changes})
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
+def test_fits_do_not_depend_on_the_scale_of_the_curve(scale):
+    d, steps = np.geomspace(10, 1e4, 31)[:, None], np.geomspace(1, 1e10, 300)
+    # steps^−½ + 1/d is least at steps ∝ d², where it falls as flops^−⅓.
+    curves = {
+        "risk": scale * (steps**-0.5 + 1 / d),
+        "t": steps / d,
+        "pure": scale * steps**-0.7 + 0 * d,
+    }
+    results = xarray.Dataset(
+        {n: (("d", "steps"), v) for n, v in curves.items()}, {"d": d[:, 0], "steps": steps}
+    )
+    assert hd.sweeps.frontier(results).exponent == pytest.approx(-1 / 3, abs=1e-3)
+    np.testing.assert_allclose(hd.sweeps.late_slope(results.pure), -0.7, rtol=1e-9)
