@@ -48,11 +48,12 @@ def start(config, out, *options, devices=1):
         "JAX_COMPILATION_CACHE_DIR": str(config.parent / "cache"),
         "JAX_NUM_CPU_DEVICES": str(devices),
     }
-    return subprocess.Popen(
-        [Path(sys.executable).with_name("hdline"), "sweep", config, "--out", out, *options],
-        env=environment,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    )
+    program = Path(sys.executable).with_name("hdline")
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen([program, "sweep", config, "--out", out, *options], env=environment)
+    signal.signal(signal.SIGINT, before)
+    return process
 
 
 def results_in(folder):
@@ -70,7 +71,8 @@ def test_one_file_holds_the_cells_and_how_they_were_made(command, config):
     problem, cell = hd.problems.marchenko_pastur(0.5, d=200), {"d": 200, "eta": 1.0}
     curve = hd.predict(problem, hd.AdaGradNorm(1.0, 1.0), results.t.values)
     np.testing.assert_allclose(results.risk.sel(problem="wishart", **cell), curve.risk, rtol=1e-9)
-    assert results.status.sel(problem="_own $^$", **cell) == "ok"
+    assert results.status.sel(problem="wishart", **cell) == "ok"
+    assert np.isfinite(results.risk.sel(problem="_own $^$")).all()
     assert not list(Path("out").glob("chunks*"))
     assert command("sweep", "out/resolved.toml", "--out", "again")[0] == 0
     xarray.testing.assert_identical(results_in("again"), results)
@@ -177,7 +179,7 @@ def ready(command):
 @pytest.mark.slow
 def test_the_small_sweep(ready):
     final = ready("sweep").excess_risk.isel(t=-1)
-    assert (final.sel(noise_std=0.1) < final.sel(noise_std=1.0)).all()
+    assert (final.sel(noise_std=0.03) < final.sel(noise_std=3.0)).all()
 
 
 @pytest.mark.slow

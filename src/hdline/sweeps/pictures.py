@@ -1,7 +1,7 @@
 """Pictures of a sweep, by name. Each also gives a line that states what it found, or none.
 
 The first axis with several values is drawn along x or as colours, and the second along y or as
-panels. Any further axis is held at its middle value, which the title gives.
+panels. Kinds of problem and rule count last. Any further axis is held at its middle value.
 """
 
 from collections.abc import Callable
@@ -127,7 +127,9 @@ def _reduced(
     results: xarray.Dataset, most: int, least: int = 1, keep: tuple[str, ...] = ()
 ) -> tuple[xarray.Dataset, list[str], str]:
     axes = [str(name) for name in results["status"].dims if name not in ("run", *keep)]
-    drawn = sorted(axes, key=lambda name: results.sizes[name] == 1)[:most]
+    drawn = sorted(axes, key=lambda name: (results.sizes[name] == 1, name in ("problem", "rule")))[
+        :most
+    ]
     if len(drawn) < least:
         raise ValueError(f"it needs {least} axes.")
     held = {name: results.sizes[name] // 2 for name in axes if name not in drawn}
