@@ -1,6 +1,10 @@
-"""Timers, and the table that every benchmark prints into."""
+"""Timers, and the tables that every benchmark prints."""
 
+import os
+import re
+import subprocess
 import time
+from pathlib import Path
 
 import jax
 
@@ -11,7 +15,7 @@ def once(function):
     return time.perf_counter() - began, result
 
 
-def warm(function, budget=1.0):
+def warm(function, budget=0.5):
     """The fastest call, among as many as fit the budget after a first one that compiles."""
     once(function)
     times = [once(function)[0]]
@@ -20,18 +24,54 @@ def warm(function, budget=1.0):
     return min(times)
 
 
+def peak_memory(function):
+    """The seconds taken, and the most resident memory added meanwhile. For Linux."""
+
+    def resident(name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    return once(function)[0], resident("VmHWM") - before
+
+
+def process(*arguments, **environment):
+    """A new process's wall time, its peak memory and what it printed."""
+    began = time.perf_counter()
+    options = {
+        "env": os.environ | environment,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.DEVNULL,
+    }
+    with subprocess.Popen(list(map(str, arguments)), text=True, **options) as child:
+        peak = 0
+        while child.poll() is None:
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+            peak = 1024 * int(found[1]) if found else peak
+            time.sleep(0.005)
+        assert child.returncode == 0, arguments
+        return time.perf_counter() - began, peak, child.stdout.read()
+
+
 def duration(seconds):
-    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size or unit == "µs":
-            return f"{seconds / size:.3g} {unit}"
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)):
+        if seconds >= size or unit == "ns":
+            return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
+
+
+def megabytes(size):
+    return f"{size / 1e6:,.0f} MB"
+
+
+def times(ratio):
+    return f"{float(f'{ratio:.2g}'):,g}×"
 
 
 def heading(*columns):
     print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
 
 
-def row(name, ours, other, *notes, inverse=False):
-    """Two times, and how many times longer the second is; or the first, if `inverse`."""
-    ratio = ours / other if inverse else other / ours
-    cells = name, duration(ours), duration(other), f"{float(f'{ratio:.3g}'):g}×", *notes
+def row(*cells):
+    """Floats are durations."""
+    cells = (duration(cell) if isinstance(cell, float) else str(cell) for cell in cells)
     print(f"| {' | '.join(cells)} |", flush=True)

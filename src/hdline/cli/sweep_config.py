@@ -1,6 +1,5 @@
 """Turn a config's [sweep] table into a plan."""
 
-import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -72,7 +71,13 @@ class SweepConfig:
         tables = {
             name: table for name, table in self._config.tables.items() if name != "provenance"
         }
-        return located(copy.deepcopy(tables), "") | {"provenance": {"files": files}}
+        # As lists, since TOML writers move tables to the end, and the axes' order matters.
+        axes = {
+            name: [np.inf if v is None else v for v in values]
+            for name, values in self._axes.items()
+        }
+        tables["sweep"] = tables["sweep"] | {"axes": axes}
+        return located(tables, "") | {"provenance": {"files": files}}
 
     def _each(self, family: str, make: Any) -> Any:
         """What the family's own table gives, or a mapping if the sweep lists several."""
