@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-all lint docs bench
 
 install: .venv/installed
 
@@ -17,7 +17,7 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow"
 
-test-all: install
+test-all: install docs
 	$(PYTEST)
 
 lint: install
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict --quiet
 
 bench: install
 	$(BIN)/python -m benchmarks

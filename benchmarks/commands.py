@@ -15,7 +15,8 @@ import time, jax, numpy as np
 jax.config.update("jax_enable_x64", True)
 import hdline as hd
 from benchmarks.baselines import plain_diffrax
-p, rule, t = hd.problems.power_law(0.2, 0.3, d=1000), hd.AdaGradNorm(1.0, 1.0), np.linspace(0, 100, 100)
+p, rule = hd.problems.power_law(0.2, 0.3, d=1000), hd.AdaGradNorm(1.0, 1.0)
+t = np.linspace(0, 100, 100)
 predict, began = hd.predict, time.perf_counter()
 jax.block_until_ready({})
 print(time.perf_counter() - began)
@@ -55,7 +56,7 @@ def command(rng):
             "`data`, 5,000 × 100, 20 epochs": [
                 "data",
                 file,
-                *"--target y --epochs 20 --holdout 0.2".split(),
+                *["--target", "y", "--epochs", "20", "--holdout", "0.2"],
             ],
             "`figures`": ["figures"],
         }

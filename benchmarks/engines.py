@@ -86,8 +86,8 @@ def precision(rng):
 
 
 def simulating(problem, runs, steps, batch=1, rule=RULE):
-    """The cost of one step of all the runs."""
-    saves = np.linspace(0, steps * batch / problem.d, 20)
+    """The cost of one step of all the runs. Like the baselines, it reports only the end."""
+    saves = [steps * batch / problem.d]
     return (
         warm(lambda: hd.simulate(problem, rule, saves, key=KEY, runs=runs, batch_size=batch))
         / steps

@@ -16,9 +16,11 @@ from jaxtyping import Array, Bool
 
 from hdline.numerics import is_double, is_traced
 
+MAX_TIMES, MAX_SAVED_VALUES = 10**7, 10**8
+
 Parameter = Any
 """A field that is given as any number or array, and held as an array of floats."""
-Requirements = Mapping[str, Bool[Array, ""]]
+Requirements = Mapping[str, Bool[Array, ""] | bool]
 """Conditions that must hold, keyed by the message to give if one does not."""
 
 
@@ -31,7 +33,7 @@ FINITE = Domain("finite", lambda x: abs(x) < np.inf)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Domain("non-negative and finite", lambda x: (x >= 0) & (x < np.inf))
 FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-COUNT = Domain("a whole number of at least 1", lambda x: (x >= 1) & (x < np.inf) & (x == x.round()))
+COUNT = Domain("a whole number of at least 1", lambda x: (x >= 1) & (x < np.inf) & (x % 1 == 0))
 SEED = Domain("a whole number from 0 to 2³² − 1", lambda x: (x >= 0) & (x < 2**32) & (x % 1 == 0))
 
 
@@ -68,8 +70,11 @@ def check(name: str, value: Any, domain: Domain) -> Array | bool:
     if is_traced(value):
         return jnp.all(domain.contains(jnp.asarray(value)))
     array = as_real(name, value)
-    inside = domain.contains(array)
-    if not np.all(inside):
+    if array.ndim == 0 and domain.contains(array.item()):
+        return True
+    with np.errstate(invalid="ignore"):
+        inside = domain.contains(array)
+    if not inside.all():
         index = np.unravel_index(np.argmin(inside), array.shape)
         where = f"{name}[{', '.join(map(str, index))}]" if index else "it"
         raise ValueError(f"{name} must be {domain.description}, but {where} is {array[index]}.")
@@ -77,7 +82,7 @@ def check(name: str, value: Any, domain: Domain) -> Array | bool:
 
 
 def check_scalar(name: str, value: Any, domain: Domain) -> Array | bool:
-    if np.ndim(value) != 0:
+    if not isinstance(value, int | float) and np.ndim(value) != 0:
         raise ValueError(
             f"{name} must be a single number, but it has shape {np.shape(value)}. "
             "In Python, jax.vmap tries several at once."
@@ -97,6 +102,7 @@ def check_count(name: str, value: Any, limit: float = np.inf) -> int:
 
 def check_times(times: Any) -> Array | bool:
     """Save times are a non-empty, sorted vector of non-negative numbers."""
+    check_count("the number of times", max(getattr(times, "size", 1), 1), MAX_TIMES)
     inside = check("times", times, NON_NEGATIVE)
     times = jnp.asarray(times) if is_traced(times) else np.asarray(times)
     if times.ndim != 1 or times.size == 0:
@@ -167,5 +173,5 @@ def all_met(requirements: Requirements) -> Bool[Array, ""]:
 def enforce(requirements: Requirements) -> None:
     """Raise for the first concrete requirement that is not met."""
     for message, met in requirements.items():
-        if not is_traced(met) and not np.all(np.asarray(met)):
+        if not is_traced(met) and not np.asarray(met).all():
             raise ValueError(message)

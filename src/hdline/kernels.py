@@ -6,6 +6,7 @@ XLA otherwise dispatches each operation on its own, which takes longer than the 
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -19,10 +20,12 @@ from jax.extend.core import find_top_trace, subjaxprs
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# A call into XLA's library of kernels cannot be part of another kernel.
-_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 _TAKES_THE_HINT = jax.__version_info__ < (0, 12)
 """The hint is internal to XLA. Later versions ignore it, and fuse some loops by themselves."""
+_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if _TAKES_THE_HINT:
+    # A call into XLA's library of kernels cannot be part of another kernel.
+    _OPTIONS |= {"xla_cpu_experimental_ynn_fusion_type": ""}
 _FUSIBLE = frozenset(
     """
     abs add add_any and argmax asin atan atan2 bitcast_convert_type broadcast_in_dim ceil clamp
@@ -65,7 +68,7 @@ class program(Generic[_P, _R]):
         def own(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
             leaves = (b if a is None else a for a, b in zip(arrays, others, strict=True))
             with fusing(_TAKES_THE_HINT and on_cpu()):
-                return function(*jax.tree.unflatten(structure, leaves))
+                return function(*jax.tree.unflatten(structure, leaves))  # pyright: ignore[reportCallIssue]
 
         del own.__wrapped__
         self.inline, self._nested = function, eqx.filter_jit(function)
@@ -107,11 +110,6 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
         return eval_jaxpr(traced.jaxpr, inputs), inputs
 
     results = kernel(traced.consts)
-    print(
-        {e.primitive.name for e in _equations(traced.jaxpr) if not _is_fusible(e, under_vmap)}
-        or "",
-        end="",
-    )  # DEBUG
     if all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         results = jax.lax.optimization_barrier(results)
@@ -131,6 +129,11 @@ def map_wanted(function: Callable[[Any], _R], members: Any, wanted: Any) -> _R:
 
 def _is_fusible(equation: Any, under_vmap: bool) -> bool:
     name = equation.primitive.name
+    if name == "dot_general":  # Inside a kernel, a product of two matrices is a naive loop.
+        (summed, _), (batch, _) = equation.params["dimension_numbers"]
+        shapes = [operand.aval.shape for operand in equation.invars]
+        shared = math.prod(shapes[0][axis] for axis in (*summed, *batch))
+        return min(map(math.prod, shapes)) <= shared or shared <= 16
     if name not in _WRITES:
         return name in _FUSIBLE
     # A write must go to one place. Under `vmap` it may become one to many.

@@ -12,6 +12,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hdline.cores import usable_cores
+from hdline.kernels import on_cpu
 
 _SPLIT = PartitionSpec("devices")
 
@@ -58,7 +59,7 @@ def over_devices(function: Callable[..., Any], devices: Devices, shared: Any, *s
 
 def threads_for(devices: Devices) -> int:
     """How many calls at once keep the machine busy. On a CPU, a device is one core's worth."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return 1
     return max(usable_cores() // devices.count, 1)
 

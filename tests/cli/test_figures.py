@@ -29,6 +29,19 @@ def test_figure_four_and_the_table(command):
         np.testing.assert_allclose(table[f"{name}_measured"], table[f"{name}_predicted"], atol=0.01)
 
 
+@pytest.mark.slow
+def test_figure_six_takes_colour_images(command):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 3, 400)
+    images = rng.integers(0, 200, (400, 8, 8, 3)) + 20 * labels[:, None, None, None]
+    np.savez("_part$0$.npz", X=images.astype(np.uint8), Y=labels)
+    assert command("figures", "6", "--data", "_part$0$.npz", "--out", "out")[0] == 0
+    data, n = curves("out/figure6.csv"), np.sum(labels < 2)
+    predicted, real = (data["a", f"n = {n}", source][1] for source in ("ode", "sgd"))
+    np.testing.assert_allclose(real, predicted, rtol=0.1)
+    assert predicted[-1] < predicted[0] / 2
+
+
 def test_an_unknown_figure(command):
     status, _, error = command("figures", "9", "--out", "out")
     assert status == 1

@@ -121,6 +121,8 @@ def test_help_needs_no_jax_and_the_library_leaves_its_configuration_alone():
     code = (
         "import sys, hdline, hdline.cli.main; assert 'jax' not in sys.modules;"
         "import jax; before = dict(jax.config.values);"
+        "hdline.predict, hdline.simulate, hdline.tune, hdline.DataProblem, hdline.theory;"
+        "assert not {'matplotlib', 'xarray', 'pandas', 'duckdb', 'sklearn'} & set(sys.modules);"
         "[getattr(hdline, name) for name in hdline.__all__];"
         "assert before.items() <= jax.config.values.items()"
     )

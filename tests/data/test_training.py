@@ -75,6 +75,17 @@ def test_every_rule_against_real_runs(rule):
         np.testing.assert_array_less(np.abs(real.mean(axis=0) - predicted), bound, name)
 
 
+@pytest.mark.slow
+def test_runs_under_jit_equal_direct_ones_on_a_large_table():
+    rows = np.random.default_rng(5).standard_normal((4000, 1010), np.float32)
+    problem = hd.DataProblem(rows[:, 10:], rows[:, :10])
+
+    def risks(key):
+        return hd.simulate(problem, hd.Polyak(), [0.0, 0.003], key=key, runs=2).risk
+
+    np.testing.assert_allclose(jax.jit(risks)(KEY), risks(KEY), rtol=1e-6, equal_nan=False)
+
+
 def test_the_limit_is_the_papers_recipe(uneven):
     rows, targets = uneven.train.features, uneven.train.targets[:, 0]
     solution, (residual_sq,), *_ = np.linalg.lstsq(rows, targets)

@@ -7,7 +7,7 @@ import pytest
 
 import hdline as hd
 from hdline.ode.rodas import Rodas
-from hdline.ode.state import Jacobian, State, with_true_sums
+from hdline.ode.state import Jacobian, Rates, State, with_true_sums
 from hdline.ode.system import System
 from hdline.problems.model import Model
 from hdline.problems.modes import all_modes
@@ -20,7 +20,7 @@ class Riccati(eqx.Module):
 
     def linearise(self, t, y):
         half = y.summary * jnp.cos(t)
-        through_summary = State({"y": half[None]}, half[None])
+        through_summary = Rates({"y": half[None]}, jnp.zeros((1, 0)))
         split = Jacobian({"y": {"y": half}}, through_summary, {"y": jnp.ones((1, 1))})
         return split, jax.tree.map(lambda y: -(y**2) * jnp.sin(t), y)
 

@@ -15,6 +15,7 @@ import numpy as np
 from hdline.checks import POSITIVE, SEED, check_count, check_scalar
 from hdline.cli.files.arrays import read_array
 from hdline.cli.files.config import KINDS, ConfigFile, Table
+from hdline.cli.files.sheets import checksum
 from hdline.problems import DataProblem
 from hdline.problems.source import AnyProblem
 from hdline.results import steps_at
@@ -136,11 +137,6 @@ class Config:
         array = read_array(path, name)
         self._checksums[f"{name}_sha256"] = hashlib.sha256(array.tobytes()).hexdigest()
         return str(path), array
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def save_times(

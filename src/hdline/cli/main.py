@@ -54,6 +54,10 @@ def _parser() -> argparse.ArgumentParser:
     figures.add_argument(
         "--data", type=Path, metavar="FILE", help="for Figure 6: a .npz of images X and labels Y"
     )
+    init = commands.add_parser("init", help="write a commented starter config")
+    init.add_argument(
+        "file", type=Path, nargs="?", default=Path("hdline.toml"), help="(default hdline.toml)"
+    )
     return parser
 
 

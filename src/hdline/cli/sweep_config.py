@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from hdline.checks import FINITE, POSITIVE, check_count, check_scalar
-from hdline.cli.config import FILE_KEYS, MAX_POINTS, Config, Sgd, checksum
+from hdline.cli.config import FILE_KEYS, MAX_POINTS, Config, Sgd
 from hdline.cli.files.config import KINDS, ConfigFile, Table
 from hdline.cli.files.names import reject_unknown
+from hdline.cli.files.sheets import checksum
 from hdline.rules import AbstractRule
 from hdline.sweeps.cells import Units
 from hdline.sweeps.grid import MAX_CELLS, Grid
@@ -129,7 +130,7 @@ def _axes(table: Any, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
         yield name, values
 
 
-def _spread(name: str, table: Table) -> list[Any]:
+def _spread(name: str, table: Mapping[str, Any]) -> list[Any]:
     reject_unknown(table, ("from", "to", "points", "log"), "key", f" in the axis {name!r}")
     if not table.keys() >= {"from", "to", "points"}:
         raise ValueError(f"The axis {name!r} needs from, to and points, or a list of values.")

@@ -42,6 +42,14 @@ class Recorder:
     def summary(self, record: Record) -> Summary:
         return self._unravel(record).summary
 
+    def with_rising_peak(self, records: Array, times: Array) -> Array:
+        """A save inside a step does not know of a peak earlier in that step, so tell it."""
+        summaries = jax.vmap(self.summary)(records)
+        watched, kept = jax.vmap(self._system.watched)(times, summaries), summaries[:, -1]
+        highest = jax.lax.cummax(jax.lax.stop_gradient(jnp.maximum(watched, kept)))
+        missed = jnp.where(highest > watched, highest - jax.lax.stop_gradient(kept), 0)
+        return records.at[:, summaries.shape[1] - 1].add(missed)
+
     def observe(self, record: Record, t: Scalar, step: Scalar | None) -> Observables:
         summary, lengths, *_ = self._unravel(record)
         known = self._system.sums(summary)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from hdline.checks import Requirements, all_met
+from hdline.checks import MAX_SAVED_VALUES, Requirements, all_met, check_count
 from hdline.kernels import program
 from hdline.numerics import Scalar
 from hdline.ode import trust
@@ -46,6 +46,9 @@ def solve(
     model = Model(source)
     setting, system = model.setting, System(model, rule, with_modes or bool(profiles), probe)
     recorder = Recorder(system, profiles, with_modes, probe)
+    check_count(
+        "times × the values kept at each", times.size * recorder.initial.size, 4 * MAX_SAVED_VALUES
+    )
     met = system.requirements(jnp.zeros(()), recorder.summary(recorder.initial))
     valid = valid & all_met(model.requirements) & all_met(met)
     saves, y, met = _integrate(system, recorder, jnp.where(valid, times, 0), method, met)
@@ -56,6 +59,8 @@ def solve(
     lost = jnp.cumsum(lost | ~jnp.all(jnp.isfinite(saves.records), axis=1)) > 0
     # Reading a lost record, even to discard it, would put NaN in the gradient.
     saves = saves._replace(records=jnp.where(lost[:, None], recorder.initial, saves.records))
+    if system.has_peak:
+        saves = saves._replace(records=recorder.with_rising_peak(saves.records, saves.t))
     readings, doubtful = _read(system, recorder, saves)
     diverged = blew_up | model.must_diverge(rule)
     # A running maximum of the mean square can run away where no real run does.

@@ -23,6 +23,13 @@ class State(NamedTuple):
     highest_step_size: Scalar | None = None
 
 
+class Rates(NamedTuple):
+    """The rates of the rows, and of the part of the summary that follows the sums."""
+
+    rows: Rows
+    rest: Array
+
+
 def summarise(weights: dict[str, Float[Array, "sums modes"]], rows: Rows, rest: Array) -> Summary:
     """The sums of these rows, followed by the rest of a summary."""
     sums = functools.reduce(jnp.add, (dot(w, rows[name]) for name, w in weights.items()))
@@ -42,7 +49,7 @@ class Jacobian(NamedTuple):
     """
 
     within: dict[str, Rows]
-    through_summary: State
+    through_summary: Rates
     weights: dict[str, Float[Array, "sums modes"]]
 
     def resolvent(self, h: Scalar) -> Callable[[State], State]:
@@ -59,7 +66,7 @@ class Jacobian(NamedTuple):
         left = substitute({name: h * rates for name, rates in self.through_summary.rows.items()})
         # One matrix–vector product for each sum: so small a matrix product is slow.
         sums = sum(jnp.stack([dot(left[name], w) for w in ws]) for name, ws in self.weights.items())
-        response = jnp.concatenate([sums, h * self.through_summary.summary[:, len(sums) :].T])  # pyright: ignore
+        response = jnp.concatenate([jnp.asarray(sums), h * self.through_summary.rest.T])
         coupling = _inverse(jnp.eye(len(response)) - response).T
 
         def solve(v: State) -> State:

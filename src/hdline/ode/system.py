@@ -13,7 +13,7 @@ from hdline.checks import Requirements
 from hdline.numerics import Scalar, is_double, ratio
 from hdline.observables import Kind, Observables, Sums
 from hdline.ode import table_noise
-from hdline.ode.state import Jacobian, Rows, State, Summary, summarise, with_true_sums
+from hdline.ode.state import Jacobian, Rates, Rows, State, Summary, summarise, with_true_sums
 from hdline.problems.model import Model
 from hdline.rules import AbstractRule
 from hdline.rules.base import (
@@ -117,7 +117,7 @@ class System(eqx.Module):
     def initial_state(self) -> State:
         error, zero = self.model.modes.error, jnp.zeros(())
         rows = {row: {"mean": error, "square": error**2}.get(row, 0 * error) for row in self.rows}
-        y = self._pack(rows, self.rule.init(), zero)
+        y = self._as_state(Rates(rows, self._rest(self.rule.init(), zero)))
         return self.with_peak(y, self.watched(zero, y.summary)) if self.has_peak else y
 
     def with_peak(self, y: State, peak: Scalar) -> State:
@@ -172,15 +172,14 @@ class System(eqx.Module):
         return summary[0] > blow_up_factor(self.is_adaptive)
 
     def derivative(self, t: Scalar, y: State) -> State:
-        obs = self.observe(t, y.summary)
-        return self._rates(y, obs, self.decide(y.summary, obs, 0.5))
+        return self._as_state(self._rates_at(t, y))
 
     def sgd_step(self, step: Scalar, y: State) -> tuple[State, Requirements]:
         """The conditional mean of one step of SGD, which is an Euler step."""
         setting = self.model.setting
         obs = self.observe(setting.time_of(step), y.summary, step)
         decision = self.decide(y.summary, obs, 1.0)
-        rates = self._rates(y, obs, decision)
+        rates = self._as_state(self._rates(y, obs, decision))
         y = jax.tree.map(lambda value, rate: value + setting.step_length * rate, y, rates)
         y = y if decision.peak is None else self.with_peak(y, decision.peak)
         met = requirements_of(self.rule, obs, decision.step_size)
@@ -189,31 +188,40 @@ class System(eqx.Module):
     def linearise(self, t: Scalar, y: State) -> tuple[Jacobian, State]:
         """The derivative's Jacobian in the state, and its partial derivative in time."""
 
-        def slope(rates: Callable[[Any], State], at: Array, change: Array) -> State:
-            return jax.jvp(rates, (at,), (change,))[1]
+        def rates(t: Scalar, rows: Rows, summary: Summary) -> Rates:
+            return self._rates_at(t, y._replace(rows=rows, summary=summary))
+
+        def slope(function: Callable[[Any], Rates], at: Array, change: Array) -> Rates:
+            return jax.jvp(function, (at,), (change,))[1]
 
         def along_row(name: str) -> Rows:
-            def rates(row: Array) -> State:
-                return self.derivative(t, y._replace(rows=y.rows | {name: row}))
+            row = y.rows[name]
+            return slope(
+                lambda x: rates(t, y.rows | {name: x}, y.summary), row, jnp.ones_like(row)
+            ).rows
 
-            return slope(rates, y.rows[name], jnp.ones_like(y.rows[name])).rows
-
-        def along_summary(change: Summary) -> State:
-            return slope(lambda z: self.derivative(t, y._replace(summary=z)), y.summary, change)
+        def along_summary(change: Summary) -> Rates:
+            return slope(lambda z: rates(t, y.rows, z), y.summary, change)
 
         responses = {name: along_row(name) for name in self.rows}
         within = {i: {j: responses[j][i] for j in self.rows} for i in self.rows}
         through_summary = jax.vmap(along_summary)(jnp.eye(y.summary.size))
-        in_time = slope(lambda t: self.derivative(t, y), t, jnp.ones_like(t))
-        return Jacobian(within, through_summary, self.weights), in_time
+        in_time = slope(lambda t: rates(t, y.rows, y.summary), t, jnp.ones_like(t))
+        return Jacobian(within, through_summary, self.weights), self._as_state(in_time)
 
-    def _pack(self, rows: Rows, accumulators: Any, clock: Scalar) -> State:
+    def _rest(self, accumulators: Any, clock: Scalar) -> Array:
         """On data, Γ = ∫γ dt follows the rule's own accumulators."""
-        on_data = self.model.setting.from_rows
-        rest = [ravel_pytree(accumulators)[0].astype(float) / self.accumulator_units]
-        rest += [jnp.full(int(on_data), clock), jnp.zeros(int(self.has_peak))]
-        summary = summarise(self.weights, rows, jnp.concatenate(rest))
-        return State(rows, summary, jnp.zeros(()) if on_data else None)
+        flat = ravel_pytree(accumulators)[0].astype(float) / self.accumulator_units
+        clocks = jnp.full(int(self.model.setting.from_rows), clock)
+        return jnp.concatenate([flat, clocks, jnp.zeros(int(self.has_peak))])
+
+    def _as_state(self, parts: Rates) -> State:
+        highest = jnp.zeros(()) if self.model.setting.from_rows else None
+        return State(parts.rows, summarise(self.weights, *parts), highest)
+
+    def _rates_at(self, t: Scalar, y: State) -> Rates:
+        obs = self.observe(t, y.summary)
+        return self._rates(y, obs, self.decide(y.summary, obs, 0.5))
 
     def _known(self, summary: Summary) -> dict[Key, Scalar]:
         return {key: summary[i] for i, key in enumerate(self.keys)} | self.fixed
@@ -226,7 +234,7 @@ class System(eqx.Module):
         values = summary[len(self.keys) : len(self.keys) + flat.size] * self.accumulator_units
         return unravel(values.astype(flat.dtype))
 
-    def _rates(self, y: State, obs: Observables, decision: Decision) -> State:
+    def _rates(self, y: State, obs: Observables, decision: Decision) -> Rates:
         setting, (lam, weights, start, teacher) = self.model.setting, self.model.modes
         (rows, summary, _), (alpha, beta) = y, obs.drift
         gamma = decision.step_size * setting.eigenvalue_unit
@@ -271,4 +279,4 @@ class System(eqx.Module):
             shift = rows["shift"]
             rates["moved"] = 2 * pull(rows["moved"] + shift * start, shift * teacher)
             rates["moved"] += gamma**2 * power
-        return self._pack(rates, decision.rate, gamma)
+        return Rates(rates, self._rest(decision.rate, gamma))

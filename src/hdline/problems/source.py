@@ -1,8 +1,9 @@
 """A problem of either kind, checked and reduced to the arrays that an engine is given."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
-import equinox as eqx
+import jax
 from jaxtyping import Array
 
 from hdline.checks import (
@@ -54,10 +55,13 @@ def check_inputs(
     return good & check_times(times) & check_parameters(rule) & check_parameters(problem.loss)
 
 
-class Source(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Source:
     """A problem's modes and scalars, whose structure does not depend on d.
 
     The last four are for data: its size, fourth moments, held-out rows and exact threshold.
+    This is no Equinox module, since making one takes a good part of a short prediction's time.
     """
 
     loss: AbstractLoss
@@ -65,8 +69,8 @@ class Source(eqx.Module):
     noise_std: Scalar
     d: Scalar | None
     batch_size: Scalar
-    is_limit: bool = eqx.field(static=True)
-    infinite: tuple[Infinite, ...] = eqx.field(static=True)
+    is_limit: bool = field(metadata={"static": True})
+    infinite: tuple[Infinite, ...] = field(metadata={"static": True})
     rows: Scalar | None = None
     moments: Moments | None = None
     held_out: HeldOut | None = None

@@ -102,6 +102,8 @@ def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | No
 
     if plan.settings is not None:
         one = eqx.filter_vmap(one, in_axes=(eqx.if_array(0), None, 0))
+    if len(indices) == 1:  # A batch axis, even of one, makes matrix products slower.
+        return jax.lax.map(lambda member: one(plan.rule, *member), (indices, lane))
     return jax.vmap(functools.partial(one, plan.rule))(indices, lane)
 
 

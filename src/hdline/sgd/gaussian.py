@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from hdline.numerics import Scalar, Total, epsilon, ratio
+from hdline.numerics import Scalar, Total, dot, epsilon, ratio
 from hdline.sgd.draws import chi_squares, normals
 from hdline.sgd.trainer import AbstractTrainer
 
@@ -60,18 +60,22 @@ class GaussianTrainer(AbstractTrainer):
     def shift(self, position: Total) -> Array:
         return position.value - self.start() + (0 if position.lost is None else position.lost)
 
-    def examples(self, samples: Sample) -> Array | None:
-        return self._scaled(samples) if self._is_literal and not self.hidden.size else None
+    @property
+    def has_examples(self) -> bool:
+        return self._is_literal and not self.hidden.size
+
+    def examples(self, samples: Sample) -> Array:
+        return jnp.sqrt(self.model.modes.eigenvalues) * samples.directions.astype(float)
 
     def slopes(self, outputs: Array, sample: Sample) -> Array:
-        targets = jnp.sum(self._scaled(sample) * self.model.modes.teacher, axis=1)
+        targets = jnp.sum(self.examples(sample) * self.model.modes.teacher, axis=1)
         return self._slopes(outputs, targets, sample)
 
     def gradient(self, position: Array, sample: Sample) -> tuple[tuple[Array, Array], Scalar]:
         lam, _, _, teacher = self.model.modes
         if self._is_literal:
-            examples = self._scaled(sample)
-            slopes = self.slopes(jnp.sum(examples * position, axis=1), sample)
+            examples = self.examples(sample)
+            slopes = self.slopes(dot(examples, position), sample)
             gradient = jnp.sum(slopes[:, None] * examples, axis=0)
         else:
             # The slopes see only each example's components in the plane of the error and the
@@ -87,7 +91,7 @@ class GaussianTrainer(AbstractTrainer):
             along = jnp.sum(in_plane * slopes, axis=1) - jnp.sum(plane * rest, axis=1)
             gradient = scale * (rest + jnp.sum(along[:, None] * plane, axis=0))
         hidden_sq = jnp.sum(slopes**2) * lam[lam.size - self.hidden.size :] * sample.hidden
-        return (gradient, hidden_sq), jnp.sum(gradient**2) + jnp.sum(hidden_sq)
+        return (gradient, hidden_sq), dot(gradient, gradient) + jnp.sum(hidden_sq)
 
     def move(self, position: Array, gradient: tuple[Array, Array], rate: Scalar) -> Array:
         visible, hidden_sq = gradient
@@ -98,9 +102,6 @@ class GaussianTrainer(AbstractTrainer):
             growth = ratio(growth, jnp.sqrt(length**2 + growth) + jnp.abs(length))
             change += jnp.pad(jnp.copysign(growth, length), (change.size - count, 0))
         return change
-
-    def _scaled(self, sample: Sample) -> Array:
-        return jnp.sqrt(self.model.modes.eigenvalues) * sample.directions.astype(float)
 
     def _slopes(self, errors: Array, targets: Array, sample: Sample) -> Array:
         setting, (noise, chance, *_) = self.model.setting, sample.per_example.astype(float)

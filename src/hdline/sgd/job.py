@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from hdline.checks import as_argument
+from hdline.checks import as_argument, check_count
+from hdline.kernels import on_cpu
 from hdline.numerics import is_double
 from hdline.problems import DataProblem
 from hdline.problems.model import Model
@@ -17,7 +18,8 @@ from hdline.sgd.coordinates import coordinates_of
 from hdline.sgd.rows import Rows, RowTrainer, rows_of
 from hdline.sgd.trainer import AbstractTrainer
 
-_DRAWS_PER_BLOCK = 2**14
+_DRAWS_IN_CACHE, _DRAWS_ON_ACCELERATOR = 2**14, 2**20
+_MAX_BATCH_ENTRIES = 2 * 10**8
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 256
 
 
@@ -37,6 +39,7 @@ class Job(NamedTuple):
                 "A continuous spectrum cannot be simulated: give the problem a finite d."
             )
         if isinstance(problem, DataProblem):
+            check_count("batch_size × features", batch_size * problem.d, _MAX_BATCH_ENTRIES)
             modes = problem.keep(("modes", is_double()), lambda: problem.basis.modes().on_device())
             # Only a constant rate is judged by the threshold, which takes passes over the rows.
             threshold = problem.threshold(batch_size) if isinstance(rule, Constant) else np.inf
@@ -55,8 +58,9 @@ class Job(NamedTuple):
 
     @property
     def block_length(self) -> int:
-        """The steps whose samples are drawn together: a power of two, so that blocks fit cache."""
-        fitting = 1 << (_DRAWS_PER_BLOCK // self.draws_per_step).bit_length()
+        """The steps whose samples are drawn together, as a power of two."""
+        draws = _DRAWS_IN_CACHE if on_cpu() else _DRAWS_ON_ACCELERATOR
+        fitting = 1 << (draws // self.draws_per_step).bit_length()
         return min(max(fitting, _SHORTEST_BLOCK), _LONGEST_BLOCK)
 
     @property
@@ -70,5 +74,5 @@ class Job(NamedTuple):
     def trainer(self, rule: AbstractRule) -> AbstractTrainer:
         shared = Model(self.source), rule, self.profiles, self.batch_size, self.block_length
         if isinstance(self.samples, Rows):
-            return RowTrainer(*shared, self.samples).with_norms()
+            return RowTrainer(*shared, self.samples).prepared()
         return gaussian.GaussianTrainer(*shared, self.samples)

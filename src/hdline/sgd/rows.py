@@ -21,6 +21,8 @@ class Rows(NamedTuple):
     features: Any
     residuals: Float[Array, "n columns"]
     """At X₀."""
+    norms: Float[Array, " n"]
+    """‖f‖²."""
     vectors: Float[Array, "d rank"]
     held_out: Quadratic | None
 
@@ -34,7 +36,8 @@ def rows_of(problem: DataProblem) -> Rows:
             features = features.astype(jnp.result_type(float))
         with jax.ensure_compile_time_eval():
             features = jax.device_put(features, may_alias=True)
-        rest = residuals, problem.basis.vectors, held_out
+        norms = np.hstack([np.einsum("ji,ji->j", rows, rows) for rows in problem.train.rows()])
+        rest = residuals, norms, problem.basis.vectors, held_out
         return Rows(features, *jax.tree.map(as_floats, rest))
 
     return problem.keep(("rows", is_double()), on_device)
@@ -43,22 +46,23 @@ def rows_of(problem: DataProblem) -> Rows:
 @final
 class RowTrainer(AbstractTrainer):
     rows: Rows
-    norms: Float[Array, "2 n"] | None = None
-    """‖f‖² and ⟨f, Kf⟩ for each row, which only the greedy rules need."""
+    top_heavy: Float[Array, " n"] | None = None
+    """⟨f, Kf⟩ for each row, which only a rule such as line search needs."""
 
-    def with_norms(self) -> "RowTrainer":
-        if not any(kind == "power" for kind, _ in sums_read_by(self.rule, self.model.setting)):
+    def prepared(self) -> "RowTrainer":
+        if ("power", 1) not in sums_read_by(self.rule, self.model.setting):
             return self
         squares = dot(self.rows.features.astype(float), self.rows.vectors) ** 2
         lam = self.model.modes.eigenvalues[1 :: self.rows.residuals.shape[1]]
-        return dataclasses.replace(self, norms=jnp.stack([squares.sum(axis=1), dot(squares, lam)]))
+        return dataclasses.replace(self, top_heavy=dot(squares, lam))
 
     def draw_block(self, key: PRNGKeyArray) -> Int[Array, "steps batch"]:
         shape = self.block_length, self.batch_size
         return jax.random.randint(key, shape, 0, len(self.rows.features), jnp.uint32)
 
     def start(self) -> Array:
-        return jnp.zeros((self.rows.residuals.shape[1], self.rows.features.shape[1]))
+        # Not `zeros`: in JAX 0.10 on a CPU, a product with a constant matrix can give garbage.
+        return jnp.outer(0 * self.rows.residuals[0], self.rows.features[0].astype(float))
 
     def error(self, position: Array) -> Array:
         return self.model.modes.error + self.shift(Total(position, None))
@@ -68,18 +72,22 @@ class RowTrainer(AbstractTrainer):
         return along / jnp.sqrt(self.model.setting.square_unit)
 
     def examples(self, samples: Array) -> Array:
-        return _take(self.rows.features, samples).astype(float)
+        """Products are taken in single precision if the features are no more precise than that."""
+        rows = _take(self.rows.features, samples)
+        is_single = jnp.issubdtype(rows.dtype, jnp.floating) and rows.itemsize <= 4
+        return rows.astype(jnp.float32 if is_single else float)
 
     def slopes(self, outputs: Array, sample: Array) -> Float[Array, "columns batch"]:
         return outputs + _take(self.rows.residuals, sample).T
 
     def gradient(self, position: Array, sample: Array) -> tuple[Array, Scalar]:
         examples = self.examples(sample)
-        if self.batch_size > 1:
-            gradient = dot(self.slopes(dot(position, examples.T), sample), examples)
-            return gradient, jnp.sum(gradient**2)
-        slopes = self.slopes(jnp.sum(position * examples, axis=1, keepdims=True), sample)
-        return slopes * examples, jnp.sum(slopes**2) * jnp.sum(examples**2)
+        slopes = self.slopes(dot(position.astype(examples.dtype), examples.T).astype(float), sample)
+        if self.batch_size == 1:
+            norm_sq = jnp.sum(slopes**2) * _take(self.rows.norms, sample)[0]
+            return slopes * examples.astype(float), norm_sq
+        gradient = dot(slopes.astype(examples.dtype), examples).astype(float)
+        return gradient, dot(gradient.ravel(), gradient.ravel())
 
     def test_risk(self, position: Total) -> Scalar | None:
         held_out = self.rows.held_out
@@ -91,10 +99,10 @@ class RowTrainer(AbstractTrainer):
             return jnp.sum(position.value**2) / setting.square_unit
         if kind != "power":
             return super().sums(position, kind, power)
-        if self.norms is None:  # Then the rule does not read it.
-            return jnp.ones(())
         residuals = dot(self.rows.features.astype(float), position.value.T) + self.rows.residuals
-        one_row = jnp.mean(self.norms[power] * jnp.sum(residuals**2, axis=1))
+        norms = self.top_heavy if power else self.rows.norms
+        assert norms is not None
+        one_row = jnp.mean(norms * jnp.sum(residuals**2, axis=1))
         one_row /= setting.risk_unit * setting.eigenvalue_unit
         others = (setting.batch_size - 1) * self.sums(position, "ee", power + 2)
         return (one_row + others) / setting.dimension

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.checks import as_argument, check_count, enforce
+from hdline.checks import MAX_SAVED_VALUES, as_argument, check_count, enforce
 from hdline.kernels import is_outermost
 from hdline.problems.modes import Statistics
 from hdline.problems.source import AnyProblem, check_inputs
@@ -22,7 +22,6 @@ from hdline.sgd.run import Saves
 
 PROGRESS_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 MAX_BATCH_SIZE = 10**7
-MAX_SAVED_VALUES = 10**8
 _MAX_BLOCKS = 2**31 - 256
 
 

@@ -1,17 +1,19 @@
-"""Ways to take some of a block's steps. They agree to rounding."""
+"""Two ways to take some of a block's steps. They agree to rounding."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hdline.kernels import one_kernel
+from hdline.kernels import on_cpu, one_kernel
 from hdline.numerics import Scalar, dot
 from hdline.rules.base import sums_read_by
 from hdline.sgd.trainer import AbstractTrainer, Memory, State
 
-_LARGEST_GRAM = 256
+_GRAM_ON_CPU, _GRAM_ON_ACCELERATOR = 16, 256
+_UNROLLED = 8
 
 
 def sample_at(samples: Any, offset: Array | int) -> Any:
@@ -34,44 +36,73 @@ def take_steps(
 ) -> State:
     """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`.
 
-    `by_gram` asks for matrix products, which pay when many settings share the samples.
+    `by_gram` asks for matrix products, which pay when many settings share the samples, and on an
+    accelerator. A rule that reads the position at every step cannot use them.
     """
+    fitting = (_GRAM_ON_CPU if on_cpu() else _GRAM_ON_ACCELERATOR) // trainer.batch_size
+    length = min(1 << max(fitting.bit_length() - 1, 0), trainer.block_length)
+    if not (by_gram and trainer.has_examples) or sums_read_by(trainer.rule, trainer.model.setting):
 
-    def loop(step: Any, carry: Any) -> Any:
-        return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
+        def step(k: Array, state: State) -> State:
+            return trainer.step(state, steps_before + k.astype(float), sample_at(samples, k))
 
-    def number(offset: Array) -> Scalar:
-        return steps_before + offset.astype(float)
+        return _loop(first, stop, step, state)
 
-    examples = trainer.examples(samples) if by_gram else None
-    batch, size = trainer.batch_size, trainer.block_length * trainer.batch_size
-    if (
-        examples is None
-        or size > _LARGEST_GRAM
-        or sums_read_by(trainer.rule, trainer.model.setting)
-    ):
-        return loop(lambda k, state: trainer.step(state, number(k), sample_at(samples, k)), state)
+    stretches = jax.tree.map(lambda x: x.reshape(len(x) // length, length, *x.shape[1:]), samples)
 
-    # Each step moves along its examples, so their Gram matrix says how it changes later outputs.
-    # The position is then read once and written once for the whole block.
-    (position, memory), examples = state, examples.reshape(size, -1)
-    gram = dot(examples, examples.T)
+    def stretch(i: Array, state: State) -> State:
+        skipped = i * length
+        ends = (jnp.clip(end - skipped, 0, length) for end in (first, stop))
+        return _by_gram(trainer, state, sample_at(stretches, i), steps_before + skipped, *ends)
+
+    return jax.lax.fori_loop(first // length, -(-stop // length), stretch, state)
+
+
+def _by_gram(
+    trainer: AbstractTrainer, state: State, samples: Any, before: Scalar, first: Array, stop: Array
+) -> State:
+    """Each step moves along its examples, so their Gram matrix says how it changes later outputs.
+
+    The position is then read once and written once for all the steps.
+    """
+    (position, memory), batch = state, trainer.batch_size
+    examples = trainer.examples(samples)
+    examples = examples.reshape(size := len(examples) * batch, -1)
+    gram = dot(examples, examples.T).astype(float)
 
     def step(k: Array, carry: tuple[Array, Array, Memory]) -> tuple[Array, Array, Memory]:
         outputs, amounts, memory = carry
-
-        def own(values: Array, axis: int = -1) -> Array:
-            return jax.lax.dynamic_slice_in_dim(values, k * batch, batch, axis)
-
-        slopes, overlaps = trainer.slopes(own(outputs), sample_at(samples, k)), own(gram, 0)
-        pulls = jnp.sum(slopes[..., None] * overlaps, axis=-2)
-        obs = trainer.observe(position, number(k))
-        step_size, memory = trainer.adapt(memory, obs, jnp.sum(own(pulls) * slopes))
+        own = functools.partial(
+            jax.lax.dynamic_slice_in_dim, start_index=k * batch, slice_size=batch
+        )
+        slopes = trainer.slopes(own(outputs, axis=-1), sample_at(samples, k))
+        pulls = jnp.sum(slopes[..., None] * own(gram), axis=-2)
+        obs = trainer.observe(position, before + k.astype(float))
+        step_size, memory = trainer.adapt(memory, obs, jnp.sum(own(pulls, axis=-1) * slopes))
         rate = trainer.in_own_units(step_size / obs.setting.dimension)
         is_own = jnp.arange(size) // batch == k
         amounts = jnp.where(is_own, -rate * jnp.tile(slopes, size // batch), amounts)
         return outputs - rate * pulls, amounts, memory
 
-    outputs = dot(position.value, examples.T)
-    _, amounts, memory = loop(step, (outputs, jnp.zeros_like(outputs), memory))
-    return State(position.add(dot(amounts, examples)), memory)
+    outputs = dot(position.value.astype(examples.dtype), examples.T).astype(float)
+    carry = outputs, jnp.zeros_like(outputs), memory
+    _, amounts, memory = (
+        _loop(first, stop, step, carry)
+        if on_cpu()
+        else _unrolled(first, stop, step, carry, size // batch)
+    )
+    return State(position.add(dot(amounts.astype(examples.dtype), examples).astype(float)), memory)
+
+
+def _loop(first: Array, stop: Array, step: Any, carry: Any) -> Any:
+    return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
+
+
+def _unrolled(first: Array, stop: Array, step: Any, carry: Any, length: int) -> Any:
+    """With a fixed count, an accelerator need not ask the host at each step whether to go on."""
+
+    def masked(k: Array, carry: Any) -> Any:
+        keep = functools.partial(jnp.where, (first <= k) & (k < stop))
+        return jax.tree.map(keep, step(k, carry), carry)
+
+    return jax.lax.fori_loop(0, length, masked, carry, unroll=min(_UNROLLED, length))

@@ -62,9 +62,13 @@ class AbstractTrainer(eqx.Module):
         """The change in the position from a step against the gradient."""
         return -rate * gradient
 
-    def examples(self, samples: Any) -> Float[Array, "steps batch coordinates"] | None:
-        """The samples as vectors, if a gradient is simply their sum weighted by `slopes`."""
-        return None
+    @property
+    def has_examples(self) -> bool:
+        """Whether a gradient is simply the sum of the `examples`, weighted by their `slopes`."""
+        return True
+
+    @abc.abstractmethod
+    def examples(self, samples: Any) -> Float[Array, "... batch coordinates"]: ...
 
     @abc.abstractmethod
     def slopes(self, outputs: Array, sample: Any) -> Array:
@@ -90,7 +94,7 @@ class AbstractTrainer(eqx.Module):
     def requirements(self) -> Requirements:
         position, memory = self.initial_state()
         obs = self.observe(position, jnp.zeros(()))
-        step_size = self._decide(memory, obs, obs.grad_power).step_size
+        step_size = self._decide(memory, obs, jnp.zeros(())).step_size
         return {**self.model.requirements, **requirements_of(self.rule, obs, step_size)}
 
     def step(self, state: State, step: Scalar, sample: Any) -> State:

@@ -13,14 +13,14 @@ import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.checks import check_count, check_times, parameters
+from hdline.checks import MAX_SAVED_VALUES, check_count, check_times, parameters
 from hdline.kernels import is_outermost
 from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
 from hdline.problems import DataProblem
 from hdline.problems.modes import all_modes
 from hdline.sgd.draws import as_threefry
-from hdline.sgd.simulate import MAX_SAVED_VALUES, PROGRESS_FORMAT
+from hdline.sgd.simulate import PROGRESS_FORMAT
 from hdline.sweeps.cells import Batch, Units, batches
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor

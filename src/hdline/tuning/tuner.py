@@ -99,7 +99,7 @@ class Tuner:
         status = next((curve.status for curve in curves if not curve.ok), Status.ok)
         if isinstance(landscape.objective, TestRisk):
             stop_time = float(
-                times[landscape.combined(np.log([c.test_risk for c in curves])).argmin()]
+                times[landscape.combined(np.log(np.array([c.test_risk for c in curves]))).argmin()]
             )
 
         objective, notes = (

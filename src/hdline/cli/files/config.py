@@ -123,7 +123,7 @@ def _with_kind(table: Any, family: str, where: str) -> Table:
 def _lowered(table: Any, name: str) -> Table:
     if not isinstance(table, Mapping):
         raise ValueError(f"{name} must be a table, written [{name}], but it is {table!r:.60}.")
-    lowered = {_SPELLINGS.get(key.lower(), key.lower()): value for key, value in table.items()}
+    lowered = {str(_SPELLINGS.get(key.lower(), key.lower())): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise ValueError(f"[{name}] gives a name twice, in two spellings: {', '.join(table)}.")
     return lowered

@@ -92,8 +92,8 @@ def read_examples(
 
 
 def read_images(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The images X and labels Y of a .npz file. CIFAR-5m's parts are past the limit for tables."""
-    with reading(path, limited=False), np.load(path, allow_pickle=False) as arrays:
+    """The images X and labels Y of a .npz file."""
+    with reading(path), np.load(path, allow_pickle=False) as arrays:
         names = list(arrays)
         images, labels = (arrays[names[_position(names, name)]] for name in "XY")
         if images.ndim not in (2, 3, 4) or labels.size != len(images):

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -33,10 +34,10 @@ def check_size(size: int) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path, limited: bool = True) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Gives any reader's error as one line that names the file."""
     try:
-        check_size(path.stat().st_size if limited else 0)
+        check_size(path.stat().st_size)
         yield
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it so, or give its encoding.") from None
@@ -45,6 +46,11 @@ def reading(path: Path, limited: bool = True) -> Iterator[None]:
     except Exception as error:  # Each format's reader has error types of its own.
         cause = re.split(r"\s*(Possible|The search space|LINE 1)", str(error))[0]
         raise ValueError(f"{path}: {cause:.400}") from None
+
+
+def checksum(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def first_lines(path: Path, encoding: str = "utf-8") -> list[str]:
@@ -155,15 +161,13 @@ class Sheet:
             raise self.complaint(row, column, f"does not have {len(lists[0])} entries")
         return np.stack(list(lists))
 
-    def complaint(self, row: int, column: int, fault: str) -> ValueError:
+    def complaint(self, row: int | np.integer, column: int, fault: str) -> ValueError:
         where = f"row {row + 1}"
         if self._skip >= 0:
             with self._path.open(encoding=self._dialect.encoding) as file:
                 lines = itertools.islice(enumerate(file, 1), self._skip, None)
                 filled = (number for number, line in lines if line.strip(_BLANK))
-                where += (
-                    f" (line {next(itertools.islice(filled, row + self._first_row, None), '?')})"
-                )
+                where += f" (line {next(itertools.islice(filled, int(row) + self._first_row, None), '?')})"
         heading = self.headings[column]
         return ValueError(f"{where}, column {repr(heading) if heading else column + 1} {fault}.")
 

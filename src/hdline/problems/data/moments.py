@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 from hdline.problems.data.whitened import Whitened
 
@@ -30,6 +29,8 @@ class Moments(NamedTuple):
 
     def as_spline(self) -> "Moments":
         """With cubic coefficients of shape (intervals, 4, modes), the highest power first."""
+        from scipy.interpolate import CubicSpline  # Slow to import, and only data needs it.
+
         spline = CubicSpline(np.arange(KNOTS), self.forcing)
         return self._replace(forcing=np.swapaxes(spline.c, 0, 1))
 

@@ -56,7 +56,9 @@ def nodes_of(
 
     binned = test = None
     if moments is not None:
-        binned = Moments(*map(means, moments[:3]), moments.spacing).as_spline()
+        binned = Moments(
+            means(moments.forcing), means(moments.shared), means(moments.own), moments.spacing
+        ).as_spline()
     if held_out is not None:
         initial, slope, curvature = held_out
         slope = -totals(np.sum(slope * error, axis=1))
