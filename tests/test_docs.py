@@ -41,6 +41,7 @@ def test_the_code_on_a_page_runs(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
     targets = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
+    targets = [target for target in targets if not target.startswith("https:")]
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

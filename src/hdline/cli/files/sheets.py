@@ -167,7 +167,8 @@ class Sheet:
             with self._path.open(encoding=self._dialect.encoding) as file:
                 lines = itertools.islice(enumerate(file, 1), self._skip, None)
                 filled = (number for number, line in lines if line.strip(_BLANK))
-                where += f" (line {next(itertools.islice(filled, int(row) + self._first_row, None), '?')})"
+                line = next(itertools.islice(filled, int(row) + self._first_row, None), "?")
+            where += f" (line {line})"
         heading = self.headings[column]
         return ValueError(f"{where}, column {repr(heading) if heading else column + 1} {fault}.")
 
