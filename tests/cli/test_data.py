@@ -43,6 +43,8 @@ def assert_is_clean(problem):
         CLEAN.replace(",", "\t").upper(),
         CLEAN.replace(",", ", ").replace("-", "\N{MINUS SIGN}"),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\r\n", 2),
+        "# " + CLEAN,
         CLEAN.replace("\n", "\n\n  \n"),
         "\ufeff" + EUROPEAN.replace("\n", "\r\n") + ";;\r\n",
         "\ufeffHouse price data, 2026, final, v2\r\n\r\n" + EUROPEAN.replace("\n", "\r\n"),
@@ -57,7 +59,15 @@ def test_tables_as_people_save_them(read, text):
 
 @pytest.mark.parametrize(
     ("heading", "cells"),
-    [("", [3, 9, 1, 2]), ("Unnamed: 0", range(4)), ("ID", "wxyz"), ("sample", range(1, 5))],
+    [
+        ("", [3, 9, 1, 2]),
+        ("Unnamed: 0", range(4)),
+        ("ID", "wxyz"),
+        ("index", [0, 1, 0, 1]),
+        ("...1", [2, 5, 6, 9]),
+        ("X", [2, 5, 6, 9]),
+        ("sample", range(1, 5)),
+    ],
 )
 def test_a_row_index_is_left_out_aloud(read, capsys, heading, cells):
     assert_is_clean(read(with_column(heading, cells)))
@@ -69,10 +79,23 @@ def test_options_override_what_is_worked_out(read):
     assert_is_clean(read(with_column("name", "wxyz"), drop=["Name"]))
     assert_is_clean(read(CLEAN.replace(",", ":"), delimiter=":"))
     assert_is_clean(read(CLEAN.split("\n", 1)[1], target="3", headings=False))
-    assert_is_clean(read(CLEAN.replace("a,", "é,").encode("latin-1"), encoding="latin-1"))
+    assert_is_clean(read(CLEAN.replace("a,", "€,").encode("cp1252"), encoding="cp1252"))
     assert_is_clean(read(CLEAN.encode("utf-16"), encoding="utf-16"))
     for decimal, value in ((".", 1234), (",", 1.234)):
         assert read("a;price\n1,234;1\n", decimal=decimal).train.features[0, 0] == value
+
+
+def test_no_row_is_taken_for_the_headings_or_swallowed(read):
+    assert_is_clean(read(with_column("", range(4)).replace("a,b,price", "0,1,2"), target="2"))
+    assert_is_clean(read(with_column("name", ["'t Hooft", "a", "Jones'", "b"]), drop=["name"]))
+    assert read("a,spam\n1,ham\n2,spam\n2,ham\n", target="spam", one_hot=True).n == 3
+    for text, options, message in (
+        ("1,2\n4,3\n5,6\n", {"target": "3"}, "line 1 holds numbers"),
+        ("a,price\n1,cat\n2,NA\n", {"one_hot": True}, "row 2 .* missing class"),
+        ("a;price\n1.5;1\n", {"decimal": ","}, "has '1.5'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read(text, **options)
 
 
 def test_other_formats_and_odd_paths(read, tmp_path):
@@ -107,6 +130,9 @@ def test_other_formats_and_odd_paths(read, tmp_path):
         (CLEAN.replace("b", "a"), "2 columns are headed 'a'"),
         ("a;price\n1,234;1\n5;2\n", "decimals or thousands"),
         ("a;price\n1,5;1.5\n", "decimals or thousands"),
+        ("a;price\n1.200;1\n950;2\n", "decimals or thousands"),
+        ("Title\n" + CLEAN.replace("price", "prize"), "Did you mean 'prize'"),
+        (CLEAN + CLEAN, "row 5 .*column 'a' has 'a'"),
         ("a,price\n", "no row of numbers"),
         ("price\n1\n", "no column of features"),
         (b"\xe9,price\n1,2\n", "not UTF-8"),

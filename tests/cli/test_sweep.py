@@ -72,7 +72,8 @@ def test_one_file_holds_the_cells_and_how_they_were_made(command, config):
     curve = hd.predict(problem, hd.AdaGradNorm(1.0, 1.0), results.t.values)
     np.testing.assert_allclose(results.risk.sel(problem="wishart", **cell), curve.risk, rtol=1e-9)
     assert results.status.sel(problem="wishart", **cell) == "ok"
-    assert np.isfinite(results.risk.sel(problem="_own $^$")).all()
+    assert np.isfinite(results.risk.sel(problem="_own $^$", d=200)).all()
+    assert (results.status.sel(problem="_own $^$", d=50) == "invalid").all()
     assert not list(Path("out").glob("chunks*"))
     assert command("sweep", "out/resolved.toml", "--out", "again")[0] == 0
     xarray.testing.assert_identical(results_in("again"), results)
@@ -89,8 +90,12 @@ def test_a_change_or_a_second_writer_is_refused(command, config):
     config.write_text(CONFIG.replace("b = 1", "b = 2"))
     assert "the config's rule.b" in command("sweep", config, "--out", "out")[2]
     assert Path("out/sweep.nc").read_bytes() == before
+    Path("spectrum.csv").write_text((CONFIGS / "spectrum.csv").read_text())
     assert command("sweep", config, "--out", "out", "--force")[0] == 0
-    np.testing.assert_array_less(results_in("out").step_size.sel(eta=1.0, t=0), 0.5)
+    Path("out/sweep.nc").write_bytes(before[:100])
+    assert "is damaged" in command("sweep", config, "--out", "out")[2]
+    assert command("sweep", config, "--out", "out", "--force")[0] == 0
+    np.testing.assert_array_less(results_in("out").step_size.sel(eta=1.0, t=0, d=200), 0.5)
 
 
 @pytest.mark.parametrize("writes", [0, 2])
@@ -127,6 +132,7 @@ def test_a_dry_run_writes_nothing(command, config):
         ("log = true", "logs = true", "Did you mean 'log'?"),
         ("from = 0.1", "from = 0", "eta.from must be positive"),
         ("ratio", "ration", "Unknown key 'ration' in [sweep.problems.wishart]"),
+        ("d = [50, 200]", "rule = ['dog']", "[sweep.rules.NAME]"),
         ("horizon = 100", "", "either horizon"),
         ("[rule]", "[sweep]\nplots = ['pie']\n[rule]", "Unknown plot 'pie'"),
     ],

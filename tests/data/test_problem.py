@@ -96,6 +96,7 @@ ROWS = np.arange(6.0).reshape(3, 2)
         ({"features": np.where(ROWS == 3, np.nan, ROWS)}, r"features\[1, 1\] is nan"),
         ({"targets": [1, np.inf, 2]}, r"targets\[1\] is inf"),
         ({"targets": np.ones(4)}, r"shape \(3,\) or \(3, columns\)"),
+        ({"features": np.ma.masked_equal(ROWS, 3)}, "no masked entries"),
         ({"start": np.ones(3)}, r"start must have shape \(2,\)"),
         ({"test": ROWS}, "must be a pair"),
         ({"test": (np.ones((2, 3)), np.ones(2))}, "test must have 2 features"),

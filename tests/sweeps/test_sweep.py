@@ -8,6 +8,9 @@ import xarray
 
 import hdline as hd
 from hdline.sweeps import predicting
+from hdline.sweeps.cells import Units
+from hdline.sweeps.grid import Grid
+from hdline.sweeps.sweep import Sweep
 from tests.helpers import CURVES
 
 RULE, KEY, TIMES = hd.AdaGradNorm(1.0, 1.0), jax.random.key(3), np.array([0.0, 0.5, 4.0, 30.0])
@@ -146,6 +149,30 @@ def test_a_folder_resumes_and_refuses_another_sweep(tmp_path, monkeypatch):
         sweep(0.2, folder=tmp_path)
 
 
+def test_labelled_values_and_no_axes_at_all():
+    problem = power_law(0.1, d=40)
+    labelled = hd.sweep(problem, RULE, TIMES, {"eta": {"low": 0.1, "high": 1.0}})
+    assert_cell_is(labelled.sel(eta="high"), hd.predict(problem, RULE, TIMES))
+    assert_cell_is(hd.sweep(problem, RULE, TIMES), hd.predict(problem, RULE, TIMES))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda v: (power_law(0.1, d=9), [hd.Constant(x) for x in (0.1, v, 0.3, 0.4)], {}),
+        lambda v: (power_law(0.1, d=9), RULE, {"noise_std": {"a": 0, "b": v, "c": 0.5, "d": 1}}),
+        lambda v: (functools.partial(power_law, v), RULE, {"d": [0, 9, -1, -2]}),
+        lambda v: (hd.DataProblem(np.eye(2), [1, 2], test=(np.eye(2), [1, v])), RULE, {}),
+    ],
+)
+def test_any_change_to_the_inputs_changes_the_fingerprint(inputs):
+    first, same, other = (
+        Sweep(Grid(*inputs(v), 1), TIMES, "predict", Units("t", "gamma"), {}).fingerprint()
+        for v in (0.2, 0.2, 0.21)
+    )
+    assert first == same != other
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -158,6 +185,7 @@ def test_a_folder_resumes_and_refuses_another_sweep(tmp_path, monkeypatch):
         ({"axes": {"eta": [-1]}}, "No cell could be run. eta must be positive"),
         ({"axes": {"seed": [1]}}, "for simulations"),
         ({"axes": {"eta": range(1, 10**4), "b": range(1, 10**4)}}, "cells must be at most"),
+        ({"axes": {"eta": [1], "rule.eta": [2]}}, "Two axes set the rule's eta"),
         ({"mode": "train"}, "mode must be one of"),
         ({"runs": 3}, "an option of the mode 'predict'"),
         ({"mode": "simulate", "runs": 10**9}, "save times must be at most"),

@@ -111,10 +111,10 @@ class Config:
         make = pkgutil.resolve_name(f"hdline.{KINDS[family][table['kind']][0]}")
         return self.build(name, make, table, **given)
 
-    def build_problem(self, name: str, table: Table, loss: Table | None = None) -> AnyProblem:
+    def build_problem(self, name: str, table: Table) -> AnyProblem:
         if not isinstance(limit := table.get("limit", False), bool):
             raise ValueError(f"In [{name}], limit must be true or false, but it is {limit!r}.")
-        loss = loss or self.tables.get("loss", {"kind": "least_squares"})
+        loss = self.tables.get("loss", {"kind": "least_squares"})
         problem = self.build_kind(
             name, "problem", table, loss=self.build_kind("loss", "loss", loss)
         )

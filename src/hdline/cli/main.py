@@ -89,7 +89,7 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
         "text files, if they are misread": [
             ("--delimiter", {"metavar": "MARK"}, "what separates cells"),
             ("--decimal", {"choices": ".,", "metavar": "MARK"}, "the decimal mark: . or ,"),
-            ("--encoding", {"choices": ("utf-8", "utf-16", "latin-1")}, "(default utf-8)"),
+            ("--encoding", {"metavar": "NAME"}, "such as cp1252 or utf-16 (default utf-8)"),
             ("--no-headings", {"action": "store_false", "dest": "headings"}, "columns are 1, 2, …"),
         ],
     }

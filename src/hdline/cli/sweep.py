@@ -1,5 +1,6 @@
 """`hdline sweep`."""
 
+import io
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,8 @@ def main(
     processes: int | None,
     process_id: int | None,
 ) -> None:
+    if not distributed and [coordinator, processes, process_id].count(None) in (1, 2):
+        raise ValueError("--coordinator, --processes and --process-id must be given together.")
     if distributed or coordinator:
         # Processes share nothing but files, so they need no channel for arrays.
         jax.config.update("jax_cpu_collectives_implementation", None)
@@ -57,7 +60,7 @@ def main(
             store.clear_others()
             write_whole(out / _RECORD, record)
         if is_finished := is_same and (out / _RESULTS).is_file():
-            results = xarray.load_dataset(out / _RESULTS, engine="scipy")
+            results = _finished(out / _RESULTS)
         else:
             results = settings.plan.run(store, progress=is_first)
         if jax.process_count() > 1:
@@ -73,11 +76,18 @@ def main(
         _report(results, settings, out)
 
 
+def _finished(path: Path) -> xarray.Dataset:
+    try:
+        return xarray.load_dataset(io.BytesIO(path.read_bytes()), engine="scipy")
+    except (ValueError, TypeError, IndexError):
+        raise ValueError(f"{path} is damaged. Pass --force to make it again.") from None
+
+
 def _claim(out: Path, record: bytes, force: bool, pictures: list[str]) -> bool:
-    """Whether the folder holds this same sweep. Another one is refused, unless forced."""
+    """Whether the folder holds this same sweep. Another is refused, unless it is forced out."""
     before = (out / _RECORD).read_bytes() if (out / _RECORD).is_file() else None
     if before == record or force:
-        return before == record
+        return not force
     advice = "Choose another --out, or pass --force to start again."
     if before is not None:
         old, new = (dict(_entries(tomllib.loads(text.decode()))) for text in (before, record))

@@ -9,7 +9,7 @@ import numpy as np
 
 from hdline.checks import FINITE, POSITIVE, check_count, check_scalar
 from hdline.cli.config import FILE_KEYS, MAX_POINTS, Config, Sgd
-from hdline.cli.files.config import KINDS, ConfigFile, Table
+from hdline.cli.files.config import KINDS, ConfigFile, Table, checked
 from hdline.cli.files.names import reject_unknown
 from hdline.cli.files.sheets import checksum
 from hdline.rules import AbstractRule
@@ -25,7 +25,7 @@ class SweepConfig:
     def __init__(self, file: ConfigFile) -> None:
         self._config = config = Config(file)
         table = config.tables.get("sweep", {})
-        if not table.keys() & {"axes", "problems", "rules"}:
+        if not any(map(table.get, ("axes", "problems", "rules"))):
             raise ValueError("A sweep needs a [sweep.axes] table, such as d = [100, 1000].")
         self._axes = dict(_axes(table.get("axes", {})))
         mode, sgd = (
@@ -46,7 +46,7 @@ class SweepConfig:
             }
         units = Units(time_unit, table.get("step_size_unit", "gamma"))
         self.plan = Sweep(
-            Grid(problem, rule, self._axes, sgd.batch_size), times, mode, units, options
+            Grid(problem, rule, self._built_axes(), sgd.batch_size), times, mode, units, options
         )
         usual = (
             ["optimum"] if mode == "tune" else ["curves", "heat_map"][: len(self.plan.grid.axes)]
@@ -79,6 +79,17 @@ class SweepConfig:
         }
         tables["sweep"] = tables["sweep"] | {"axes": axes}
         return located(tables, "") | {"provenance": {"files": files}}
+
+    def _built_axes(self) -> dict[str, Any]:
+        for family in self._axes.keys() & {"problem", "rule"}:
+            raise ValueError(
+                f"To sweep kinds of {family}, give each a [sweep.{family}s.NAME] table."
+            )
+        if not isinstance(kinds := self._axes.get("loss"), list):
+            return self._axes
+        tables = {str(kind): checked({"loss": {"kind": kind}})["loss"] for kind in kinds}
+        losses = {kind: self._config.build_kind("loss", "loss", t) for kind, t in tables.items()}
+        return self._axes | {"loss": losses}
 
     def _each(self, family: str, make: Any) -> Any:
         """What the family's own table gives, or a mapping if the sweep lists several."""

@@ -22,6 +22,7 @@ from hdline.checks import (
     check_type,
     parameters,
 )
+from hdline.losses import AbstractLoss, LeastSquares
 from hdline.problems import Problem
 from hdline.problems.source import AnyProblem, check_problem
 from hdline.rules import AbstractRule
@@ -64,10 +65,13 @@ class Grid:
         for each in self._rules:
             if not _is_recipe(each):
                 check_type("rule", each, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
-        self._batch_size = batch_size
+        self._batch_size, self.inputs = batch_size, (problem, rule, batch_size)
         self.rule_fields = {name for each in self._rules for name in _fields(each)}
         self._owners = {axis.name: self._owner(axis) for axis in self.axes}
 
+        swept = [(owner.replace("setting", "rule"), _field(n)) for n, owner in self._owners.items()]
+        for owner, field in {pair for pair in swept if swept.count(pair) > 1}:
+            raise ValueError(f"Two axes set the {owner}'s {field}.")
         self.swept_fields = [
             _field(name) for name, o in self._owners.items() if o in ("rule", "setting")
         ]
@@ -80,6 +84,7 @@ class Grid:
         self.outer = sorted(
             (axis for axis in self.axes if self._owners[axis.name] != "setting"), key=rank
         )
+        self._numbers = [np.array(axis.values, float) for axis in self.settings]
         self.group_size = math.prod(len(axis.values) for axis in self.settings)
         self.groups = self.size // self.group_size
         self.groups_per_problem = math.prod(len(axis.values) for axis in self.outer if rank(axis))
@@ -114,8 +119,9 @@ class Grid:
         """For these cells of one group, the value of each swept field that the rule has."""
         shape = [1, *(len(axis.values) for axis in self.settings)]
         indices = np.unravel_index(cells % self.group_size, shape)[1:]
-        pairs = zip(self.settings, indices, strict=True)
-        return {_field(a.name): a.labels[i] for a, i in pairs if _field(a.name) in _fields(rule)}
+        names = (_field(axis.name) for axis in self.settings)
+        swept = zip(names, self._numbers, indices, strict=True)
+        return {name: numbers[i] for name, numbers, i in swept if name in _fields(rule)}
 
     def _indices(self, group: int) -> list[int]:
         return list(
@@ -131,13 +137,13 @@ class Grid:
         )
         problem = _apply(given, values, {})
         check_problem(problem)
-        if _is_recipe(given):  # What a function does not take is set on the problem that it gives.
-            values = {
-                n: v for n, v in values.items() if _is_of_any_problem(n) and n not in _names(given)
-            }
-            for name in values.keys() - _fields(problem):
-                raise ValueError(f"This problem has no field {name!r} to sweep.")
-            problem = _apply(problem, values, {})
+        # What a function does not take is set on the problem that it gives.
+        rest = {n: v for n, v in values.items() if _is_of_any_problem(n) and n not in _names(given)}
+        for name in rest.keys() - _fields(problem):
+            raise ValueError(f"This problem has no field {name!r} to sweep.")
+        if "d" not in _names(given) and values.get("d", problem.d) != problem.d:
+            raise ValueError(f"This problem's d is {problem.d}, and cannot be swept.")
+        problem = _apply(problem, rest, {})
         check_scalar("noise_std", problem.noise_std, NON_NEGATIVE)
         return problem
 
@@ -241,5 +247,6 @@ def _apply(thing: Any, values: Mapping[str, Any], context: Mapping[str, Any]) ->
         return make(
             **{name: value for name, value in {**context, **values}.items() if name in names}
         )
+    check_type("loss", values.get("loss", LeastSquares()), AbstractLoss, "hd.LeastSquares()")
     chosen = {n: v if n == "loss" else as_floats(v, n) for n, v in values.items() if n in names}
     return with_fields(thing, chosen)

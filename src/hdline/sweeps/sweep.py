@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,15 +13,14 @@ import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.checks import MAX_SAVED_VALUES, check_count, check_times, parameters
+from hdline.checks import MAX_SAVED_VALUES, check_count, check_times
 from hdline.kernels import is_outermost
 from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
-from hdline.problems import DataProblem
-from hdline.problems.modes import all_modes
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
-from hdline.sweeps.cells import Batch, Units, batches
+from hdline.sweeps.cells import Units, batches
+from hdline.sweeps.fingerprint import traits
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor
 from hdline.sweeps.simulating import Simulator
@@ -167,13 +166,15 @@ class Sweep:
     def estimate(self) -> Estimate:
         """Time the first cells of a few groups, once compiled, and scale that up."""
         grid, engine, rates = self.grid, self._engine(lambda *_: None), []
-        order = np.argsort(self._costs, kind="stable")
+        order, errors = np.argsort(self._costs, kind="stable"), []
         sampled = np.unique(np.linspace(0, grid.groups - 1, _SAMPLED_GROUPS).astype(int))
         count = min(grid.group_size, 1 if self._mode == "tune" else 64)
         for group in order[sampled]:
             began, cells = time.perf_counter(), group * grid.group_size + np.arange(count)
             for batch in batches(grid, cells, self._times, self._units):
-                if isinstance(batch, Batch):
+                if isinstance(batch, Outcome):
+                    errors.append(batch.error)
+                else:
                     building = time.perf_counter() - began
                     steps = max(batch.times[-1] * (batch.problem.d or 1) / batch.batch_size, 1)
                     share = min(_SAMPLED_STEPS / steps, 1) if self._mode == "simulate" else 1
@@ -183,7 +184,7 @@ class Sweep:
                     running = (time.perf_counter() - began) / share * grid.group_size / count
                     rates.append((self._costs[group], building + running))
         if not rates:
-            return Estimate(grid.size, self._result_bytes, 0.0)
+            raise ValueError(f"None of the cells tried could be built. {errors[0]}")
         costs, seconds = np.transpose(rates)
         each = (
             np.interp(self._costs, costs, seconds)
@@ -194,20 +195,13 @@ class Sweep:
 
     def fingerprint(self) -> bytes:
         """Tells sweeps apart. A function is known by what it builds for three of the groups."""
-        options = {n: getattr(v, "__qualname__", v) for n, v in self._options.items() if n != "key"}
-        facts: list[Any] = [
-            FORMAT_VERSION,
-            self._mode,
-            self._units,
-            is_double(),
-            sorted(options.items()),
-        ]
-        facts += [self._times.tolist(), np.asarray(jax.random.bits(self._key, (2,))).tolist()]
-        facts += [(axis.name, axis.labels.tolist()) for axis in self.grid.axes]
-        for group in sorted({0, self.grid.groups // 2, self.grid.groups - 1}):
-            with contextlib.suppress(ValueError):
-                facts += _traits(*self.grid.build(group)[:3])
-        return repr(facts).encode()
+        grid, key = self.grid, jax.random.bits(self._key, (2,))
+        facts = [FORMAT_VERSION, self._mode, self._units, is_double(), self._times, grid.inputs]
+        facts += [sorted({**self._options, "key": key}.items()), grid.axes]
+        for group in sorted({0, grid.groups // 2, grid.groups - 1}):
+            with contextlib.suppress(Exception):  # The cells will be invalid, and say why.
+                facts.append(traits(grid.build(group)))
+        return repr(traits(facts)).encode()
 
     @property
     def _result_bytes(self) -> int:
@@ -258,17 +252,6 @@ class Sweep:
         cells = (groups[:, None] * size + np.arange(size)).ravel()
         page = 1 if self._mode == "tune" else min(size, _CELLS_PER_PAGE)
         return cells[np.arange(len(cells)) // page % processes == process]
-
-
-def _traits(problem: Any, rule: Any, batch_size: int) -> Iterator[Any]:
-    """Five digits of each, since another machine may round differently."""
-    lam, weights, error, teacher = (
-        problem.basis.modes() if isinstance(problem, DataProblem) else all_modes(problem)
-    )
-    yield problem.d, problem.is_limit, batch_size, type(problem.loss).__name__, type(rule).__name__
-    sums = [np.sum(lam**p * x) for p in (0, 1, 2) for x in (weights, error**2, teacher**2)]
-    fields = [x for module in (problem.loss, rule) for _, x, _ in parameters(module)]
-    yield [f"{x:.4e}" for x in np.hstack([*sums, problem.noise_std, *fields])]
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

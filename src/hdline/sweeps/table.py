@@ -38,7 +38,7 @@ class Table:
         axes, runs = grid.outer + grid.settings, ["run"] * len(self._per_run)
 
         def labelled(values: np.ndarray, rest: list[str]) -> xarray.Variable:
-            values = values.reshape(*(len(axis.values) for axis in axes), *values.shape[1:])
+            values = values.reshape([*(len(axis.values) for axis in axes), *values.shape[1:]])
             variable = xarray.Variable([axis.name for axis in axes] + rest, values)
             return variable.transpose(*(axis.name for axis in grid.axes), *rest)
 

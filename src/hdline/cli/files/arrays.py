@@ -56,7 +56,12 @@ def _read_table(path: Path, name: str) -> np.ndarray:
             return _column(rows[i + 1 :], columns[0], len(cells))
     if first == len(rows):
         raise ValueError("there is no row of numbers.")
-    width = len(rows[first][1])
+    width, below = len(rows[first][1]), [cells[0] for _, cells in rows[first + 1 :]]
+    if rows[first][1] == ["0"] and below and all(re.search("[.e]", cell) for cell in below):
+        print(
+            f"read the 0 at the top of {path.name} as a value. "
+            "If pandas put it there as a heading, remove it"
+        )
     columns = range(width)
     filled = [j for j in columns if any(row[j : j + 1] != [""] for _, row in rows[first:])]
     return np.stack([_column(_data_below(rows, first), j, width) for j in filled], axis=1)
@@ -95,7 +100,7 @@ def _is_data(cells: list[str]) -> bool:
 
 def _data_below(rows: list[Row], first: int) -> list[Row]:
     """The rows from `first` on, and any just above that look like mistyped numbers."""
-    while first and re.fullmatch(r"[-+.]?\d\S*", rows[first - 1][1][0]):
+    while first and re.fullmatch(r"[-+.]?\d\S*|#?N/?A", rows[first - 1][1][0]):
         first -= 1
     return rows[first:]
 

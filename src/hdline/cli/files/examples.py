@@ -1,5 +1,6 @@
 """Features and targets from a .csv, .tsv, .parquet or .npz file."""
 
+import itertools
 import re
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,11 @@ import numpy as np
 from hdline.cli.files.names import reject_unknown
 from hdline.cli.files.sheets import Dialect, Sheet, check_size, first_lines, reading
 
-_INDEX = re.compile(r"|unnamed: ?0|__index_level_\d+__|index|idx|id|row|rownames|row_?id|column0")
+_NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_WRITTEN_BY_TOOLS = re.compile(
+    r"unnamed: ?\d+(\.\d+)?|__index_level_\d+__|level_\d+|index|\.\.\.\d+|rownames"
+)
+_LIKE_AN_INDEX = re.compile(r"idx|id|row|row_?id|column0")
 
 
 class Columns(NamedTuple):
@@ -47,6 +52,8 @@ class _Archive:
 
     def numbers(self, columns: list[int], hint: str = "") -> list[np.ndarray]:
         for name, array in ((self.headings[c], self._arrays[c]) for c in columns):
+            if not array.size:
+                raise ValueError(f"{name!r} is empty.")
             if array.dtype.kind not in "biuf":
                 raise ValueError(f"{name!r} holds {array.dtype}, not real numbers{hint}.")
             for row, *column in np.argwhere(~np.isfinite(array))[:1].tolist():
@@ -111,14 +118,40 @@ def _open(path: Path, columns: Columns, dialect: Dialect) -> Sheet | _Archive:
         return Sheet.of_parquet(path)
     if path.suffix.lower() in (".xls", ".xlsx", ".npy", ".pkl", ".gz", ".zip"):
         raise ValueError("save the table as .csv, .tsv, .npz or .parquet.")
-    lines = first_lines(path, dialect.encoding) if columns.has_headings else []
-    # The headings are the widest line that names the target. Any title stands above them.
-    target = re.escape(columns.targets[0].strip())
-    cell = re.compile(rf'(?:^|([,;\t|])) *"?{target}"? *(?:$|([,;\t|]))', re.IGNORECASE)
-    marks = {i: m[1] or m[2] or "," for i, line in enumerate(lines) if (m := cell.search(line))}
-    skip = max(reversed(marks), key=lambda i: lines[i].count(marks[i]), default=0)
-    dialect = dialect._replace(delimiter=dialect.delimiter or marks.get(skip))
-    return Sheet.of_text(path, skip, columns.has_headings, dialect)
+    if not columns.has_headings:
+        return Sheet.of_text(path, 0, False, dialect)
+    lines = first_lines(path, dialect.encoding)
+    skip, delimiter = _find_headings(lines, columns.targets[0], dialect.delimiter or ",;\t|")
+    return Sheet.of_text(
+        path, skip, True, dialect._replace(delimiter=dialect.delimiter or delimiter)
+    )
+
+
+def _find_headings(lines: list[str], target: str, marks: str) -> tuple[int, str]:
+    """The first of the widest lines that name the target, and the mark between its cells.
+
+    DuckDB's own guess takes decimal commas for separators, and skips the headings as a title.
+    """
+
+    def cells(i: int, mark: str) -> list[str]:
+        return [cell.strip(' \t"') for cell in lines[i].removeprefix("# ").split(mark)]
+
+    def rank(place: tuple[int, str]) -> tuple[bool, int]:
+        return sum(map(bool, cells(*place))) > 1, len(cells(*place))
+
+    places = list(itertools.product(range(len(lines)), marks))
+    naming = [p for p in places if target.strip().casefold() in map(str.casefold, cells(*p))]
+    if not naming:
+        named = [p for p in places if not any(map(_NUMERIC.fullmatch, cells(*p)))] or places
+        reject_unknown([target], cells(*max(named, key=rank)) if named else [], "column")
+    skip, mark = max(naming, key=rank)
+    for i in range(skip):
+        if rank((i, mark)) == rank((skip, mark)) and all(map(_NUMERIC.fullmatch, cells(i, mark))):
+            raise ValueError(
+                f"no heading is {target!r}: line {skip + 1} has that cell, but line {i + 1} holds "
+                "numbers. If the table has no headings, say so."
+            )
+    return skip, mark
 
 
 def _position(headings: list[str], name: str) -> int:
@@ -147,20 +180,26 @@ def _features(
             raise sheet.complaint(row, i, "has no heading, but is not empty")
         else:
             chosen.append(_position(sheet.headings, name))
+            if i not in kept and _LIKE_AN_INDEX.fullmatch(name.casefold()):
+                notes.append(f"took column {name!r} as a feature, since its values repeat")
     if not chosen:
         raise ValueError("there is no column of features beside the target.")
     return chosen, notes
 
 
 def _is_index(sheet: Sheet | _Archive, column: int) -> bool:
-    name = sheet.headings[column].casefold()
-    if column > 1 and not (name and _INDEX.fullmatch(name)):
+    heading = sheet.headings[column]
+    if _WRITTEN_BY_TOOLS.fullmatch(heading.casefold()) or (column, heading) == (0, ""):
+        return True
+    is_named_so = _LIKE_AN_INDEX.fullmatch(heading.casefold())
+    if column > 1 and not is_named_so:
         return False
     try:
         labels = sheet.labels(column)
     except ValueError:
         return False
-    if _INDEX.fullmatch(name):
-        return (column == 0 and name in ("", "unnamed: 0")) or len(set(labels)) == len(labels)
+    # R calls an unnamed first column X.
+    if is_named_so or ((column, heading) == (0, "X") and np.strings.isdigit(labels).all()):
+        return len(set(labels)) == len(labels)
     counts = (np.arange(first, first + len(labels)).astype(str) for first in (0, 1))
     return len(labels) > 3 and any(np.array_equal(np.sort(labels), np.sort(c)) for c in counts)

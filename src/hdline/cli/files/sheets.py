@@ -5,6 +5,8 @@ import glob
 import hashlib
 import itertools
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +15,9 @@ import numpy as np
 
 MAX_FILE_BYTES = 4 * 2**30
 _LINES_ABOVE, _LONGEST_LINE = 200, 2**21
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 _BLANK = '\ufeff \t\r\n,;|"'
-MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Dialect(NamedTuple):
@@ -40,7 +43,9 @@ def reading(path: Path) -> Iterator[None]:
         check_size(path.stat().st_size)
         yield
     except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it so, or give its encoding.") from None
+        raise ValueError(
+            f"{path} is not UTF-8 text. Save it so, or give its encoding, such as cp1252."
+        ) from None
     except OSError:
         raise
     except Exception as error:  # Each format's reader has error types of its own.
@@ -69,8 +74,7 @@ class Sheet:
         settings: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
         self._database = duckdb.connect(config=settings)
         self._database.execute("SET enable_progress_bar = false")
-        file = glob.escape(str(path.resolve()))
-        self._database.execute(f"CREATE TABLE sheet AS {query}", {"file": file, **options})
+        self._database.execute(f"CREATE TABLE sheet AS {query}", options)
         described = self._run("DESCRIBE sheet").fetchall()
         self.headings: list[str] = [name for name, *_ in described]
         self._kinds: list[str] = [kind for _, kind, *_ in described]
@@ -79,7 +83,8 @@ class Sheet:
 
     @classmethod
     def of_parquet(cls, path: Path) -> "Sheet":
-        return cls(path, "FROM read_parquet($file, hive_partitioning = false)", Dialect(), -1)
+        query = "FROM read_parquet($file, hive_partitioning = false)"
+        return cls(path, query, Dialect(), -1, file=glob.escape(str(path.resolve())))
 
     @classmethod
     def of_text(cls, path: Path, skip: int, has_headings: bool, dialect: Dialect) -> "Sheet":
@@ -87,30 +92,46 @@ class Sheet:
         given = {"delim": dialect.delimiter} if dialect.delimiter else {}
         query = f"""
             FROM read_csv(
-                $file, skip = {skip}, encoding = $encoding, {"delim = $delim," * len(given)}
-                header = false, all_varchar = true, comment = '',
+                $file, skip = {skip}, {"delim = $delim," * len(given)}
+                header = false, all_varchar = true, comment = '', quote = '"', escape = '"',
                 hive_partitioning = false, parallel = false, store_rejects = true
             ) WHERE trim(concat(*COLUMNS(*)), ' \t') != ''"""
-        sheet = cls(path, query, dialect, skip, encoding=dialect.encoding, **given)
+        # Python reads any encoding and any mix of line endings, where DuckDB does not.
+        with tempfile.TemporaryDirectory() as folder, path.open(encoding=dialect.encoding) as text:
+            with (plain := Path(folder, "table.csv")).open("w", encoding="utf-8") as copy:
+                shutil.copyfileobj(text, copy)
+            sheet = cls(path, query, dialect, skip, file=str(plain), **given)
         sheet.headings = [str(i + 1) for i in range(len(sheet.headings))]
         if has_headings:
             cells = sheet._run("FROM sheet LIMIT 1").fetchone() or ()
             sheet.headings, sheet._first_row = [(cell or "").strip(' \t"') for cell in cells], 1
+            # numpy.savetxt writes its headings as a comment.
+            sheet.headings[:1] = [heading.removeprefix("# ") for heading in sheet.headings[:1]]
         rejects = "SELECT line, error_type, column_idx, csv_line FROM reject_errors ORDER BY ALL"
         for line, fault, cells, text in sheet._run(rejects).fetchall():
             if fault == "MISSING COLUMNS" and text.strip(_BLANK):
                 heading = sheet.headings[min(cells, len(sheet.headings) - 1)]
                 raise ValueError(f"line {line} ends before column {heading!r}.")
             if text.strip(_BLANK):
-                raise ValueError(f"line {line} does not fit the table: {fault.lower()}.")
+                cause = (
+                    "it has more cells than there are headings"
+                    if "MANY" in fault
+                    else fault.lower()
+                )
+                raise ValueError(f"line {line} does not fit the table: {cause}.")
         return sheet
 
     def labels(self, column: int) -> np.ndarray:
-        """A column's cells as text. An empty one is an error."""
-        cells = self.cells(column)
-        for row in np.flatnonzero(cells == ""):
-            raise self.complaint(row, column, "is empty")
-        return cells.astype(str)
+        """A column's cells as text. A missing one is an error."""
+        cells = self.cells(column).astype(str)
+        for row in np.flatnonzero(np.isin(np.strings.lower(cells), _MISSING)):
+            fault = (
+                f"has {str(cells[row])!r}, which marks a missing class"
+                if cells[row]
+                else "is empty"
+            )
+            raise self.complaint(row, column, fault)
+        return cells
 
     def numbers(self, columns: list[int], hint: str = "") -> list[np.ndarray]:
         """Each column as floats. A Parquet column of equally long lists gives a matrix."""
@@ -124,7 +145,7 @@ class Sheet:
                 fault = f"has {cell!r:.40}, not a finite number{hint}" if cell else "is empty"
                 raise self.complaint(row, column, fault)
         self._numeric += [column for column in columns if self._kinds[column] == "VARCHAR"]
-        self._check_commas(self._numeric)
+        self._check_marks(self._numeric)
         return values
 
     def _as_number(self, column: int) -> str:
@@ -133,28 +154,34 @@ class Sheet:
             return f"list_transform(coalesce({name}::DOUBLE[], []), lambda x: coalesce(x, 'nan'))"
         if kind != "VARCHAR":
             return f"coalesce(try_cast({name} AS DOUBLE), 'nan')"
-        marks = {None: ("',−'", "'.-'"), ",": ("',−.'", "'.-'"), ".": ("'−,'", "'-'")}
-        old, new = marks[self._dialect.decimal]
-        plain = f"try_cast({name} AS DOUBLE)," * (self._dialect.decimal != ",")
-        rewritten = f"try_cast(translate(trim({name}, ' \t\"'), {old}, {new}) AS DOUBLE)"
+        decimal, text = self._dialect.decimal, f"translate(trim({name}, ' \t\"'), '−', '-')"
+        if decimal is not None:  # The other mark may then stand only between thousands.
+            other = "," if decimal == "." else "."
+            grouped = rf"[-+]?(\d{{1,3}}([{other}]\d{{3}})+([{decimal}]\d*)?|[^{other}]*)"
+            text = (
+                f"if(regexp_full_match({text}, '{grouped}'), replace({text}, '{other}', ''), NULL)"
+            )
+        plain = f"try_cast({name} AS DOUBLE)," * (decimal != ",")
+        rewritten = f"try_cast(replace({text}, ',', '.') AS DOUBLE)"
         truth = f"CASE lower(trim({name})) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
         return f"coalesce({plain} {rewritten}, {truth}, 'nan')"
 
-    def _check_commas(self, columns: list[int]) -> None:
-        """Refuse a table in which a comma could mark either decimals or thousands."""
+    def _check_marks(self, columns: list[int]) -> None:
+        """Refuse a table in which a mark could stand for either decimals or thousands."""
         if self._dialect.decimal or not columns:
             return
         (lines,) = self._select([f"concat_ws(' ', {', '.join(map(self._name, columns))})"])
-        commas = (
-            (row, cell) for row, line in enumerate(lines) if "," in line for cell in line.split()
-        )
-        commas, again = itertools.tee((row, cell) for row, cell in commas if "," in cell)
-        for row, cell in itertools.islice(again, 1):
-            has_points = any("." in line for line in lines)
-            if has_points or all(MAYBE_THOUSANDS.fullmatch(cell) for _, cell in commas):
-                column = next(c for c in columns if "," in self.cells(c)[row])
-                fault = f"has {cell!r}, where the comma could mark decimals or thousands"
-                raise self.complaint(row, column, f"{fault}. Save it with no commas in numbers")
+        used = [mark for mark in ",." if any(mark in line for line in lines)]
+        # A point is in doubt only between semicolons, which go with decimal commas.
+        if not used or (used == ["."] and self._dialect.delimiter != ";"):
+            return
+        marked = (cell for line in lines for cell in line.split() if used[0] in cell)
+        if len(used) == 2 or all(map(MAYBE_THOUSANDS.fullmatch, marked)):
+            row = next(row for row, line in enumerate(lines) if used[0] in line)
+            column = next(c for c in columns if used[0] in self.cells(c)[row])
+            cell = self.cells(column)[row]
+            fault = f"has {cell!r}, where {used[0]!r} could mark decimals or thousands"
+            raise self.complaint(row, column, f"{fault}. Give the decimal mark")
 
     def _stacked(self, lists: np.ndarray, column: int) -> np.ndarray:
         for row in np.flatnonzero([len(entries) != len(lists[0]) for entries in lists]):

@@ -137,6 +137,8 @@ def _held_out(test: Any, train: Table) -> Table:
             f"test must have {train.d} features and {train.columns} target column(s), as the "
             f"training rows do, but it has {table.d} and {table.columns}."
         )
+    if table.headings and train.headings and table.headings != train.headings:
+        raise ValueError("test must have the training rows' columns, in the same order.")
     return table
 
 

@@ -26,6 +26,9 @@ class Table:
         arrays = [
             as_real(*pair, "biuf") for pair in zip(self._names, (features, targets), strict=True)
         ]
+        if np.ma.is_masked(features) or np.ma.is_masked(targets):
+            raise ValueError(f"{' and '.join(self._names)} must have no masked entries.")
+        self.headings = list(getattr(features, "columns", ()))
         _check_shapes(*self._names, *(array.shape for array in arrays))
         # A copy, since what is worked out from these arrays is kept.
         self.features, self.targets = (
