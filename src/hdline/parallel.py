@@ -90,7 +90,7 @@ def concurrently(
                 return
             done, running = wait(running, return_when=FIRST_COMPLETED)
             yield from (future.result() for future in done)
-    except BaseException:
+    except (KeyboardInterrupt, GeneratorExit):
         cancelled.set()
         raise
     finally:

@@ -89,6 +89,18 @@ def test_every_simulated_cell_equals_the_direct_call(settings, batch, rule):
         assert_cell_is(results.sel(b=b, seed=seed), runs)
 
 
+class Broken(hd.AbstractRule):
+    def choose(self, state, peak, obs):
+        return np.ones(2)
+
+
+def test_kinds_of_rule_are_simulated_beside_one_that_fails():
+    problem, options = power_law(0.1, d=40), {"key": KEY, "runs": 2}
+    results = hd.sweep(problem, [Broken(), hd.Polyak()], TIMES, mode="simulate", **options)
+    assert (results.status.sel(rule="Broken") == "invalid").all()
+    assert_cell_is(results.sel(rule="Polyak"), hd.simulate(problem, hd.Polyak(), TIMES, **options))
+
+
 @pytest.mark.slow
 def test_ten_dimensions_are_simulated_with_one_compilation_each(compilations):
     def sweep(sizes):

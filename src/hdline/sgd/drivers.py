@@ -101,7 +101,7 @@ def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | No
         return function(plan.job.trainer(rule), index, run)
 
     if plan.settings is not None:
-        one = eqx.filter_vmap(one, in_axes=(eqx.if_array(0), None, 0))
+        one = eqx.filter_vmap(one, in_axes=(eqx.if_array(0), None, 0), axis_size=plan.settings)
     if len(indices) == 1:  # A batch axis, even of one, makes matrix products slower.
         return jax.lax.map(lambda member: one(plan.rule, *member), (indices, lane))
     return jax.vmap(functools.partial(one, plan.rule))(indices, lane)

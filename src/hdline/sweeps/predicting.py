@@ -64,9 +64,8 @@ class Predictor:
             leaves, structure = jax.tree.flatten((source, batch.take(0).rules))
             kind = structure, tuple(x.shape if eqx.is_array(x) else x for x in leaves)
             cells, problems = self._shape(source, batch.times)
-            batch = batch._replace(
-                problem=None
-            )  # Its source is all that is needed, and far smaller.
+            # Its source is all that is needed now, and far smaller.
+            batch = batch._replace(problem=None)
             while len(batch.cells):
                 parts = waiting.setdefault(kind, [])
                 room = max(int(min(cells, self._fill)) - sum(len(b.cells) for _, b in parts), 0)

@@ -19,7 +19,7 @@ from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
-from hdline.sweeps.cells import Units, batches
+from hdline.sweeps.cells import Outcome, Units, batches
 from hdline.sweeps.fingerprint import traits
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor
