@@ -42,6 +42,20 @@ def gaussian_means(loss, xx, xy, yy, noise_std):
         hessian = np.eye(2) - 2 / np.pi * np.array(kinks)
         return risk, 2 * risk, hessian[0], 2 * hessian
     # The trapezoid rule, with Stein's identity for the derivatives.
+    if loss == "log_cosh":  # A function of the residual alone, which is one Gaussian.
+        z, spread = np.linspace(-9, 9, 201), np.sqrt(xx - 2 * xy + yy + noise_std**2)
+        weights, signs = np.exp(-(z**2) / 2) / np.exp(-(z**2) / 2).sum(), np.array([1.0, -1.0])
+        value, slope = (table[loss](spread * z, 0, 0) for table in (VALUES, SLOPES))
+        drift, curvature = (
+            weights @ (z * slope) / spread,
+            weights @ ((z**2 - 1) * slope**2) / spread**2,
+        )
+        return (
+            weights @ value,
+            weights @ slope**2,
+            drift * signs,
+            curvature * np.outer(signs, signs),
+        )
     grid = np.linspace(-8, 8, 55)
     z = np.stack(np.meshgrid(grid, grid, grid[::2] if noise_std else [0.0])).reshape(3, -1)
     weights = np.exp(-np.sum(z**2, axis=0) / 2)
