@@ -87,6 +87,7 @@ def at(step_size, horizon):
 batched = jax.jit(jax.vmap(at))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.floats(0, 5), st.floats(0, 1e6)), min_size=3, max_size=3))
 def test_a_batch_changes_no_members_result_or_status(members):
     together = batched(*np.transpose(members))

@@ -28,6 +28,7 @@ def test_the_last_save_is_finite_on_a_break(switch, ulps):
     np.testing.assert_allclose(curve.risk, np.exp([0, -switch]) / 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_in_a_stopping_time_and_in_a_batch_of_unequal_horizons():
     def both(step_size, horizon):
         curve = hd.predict(ISOTROPIC, hd.Constant(step_size), horizon * np.linspace(0, 1, 50))

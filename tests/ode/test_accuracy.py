@@ -132,7 +132,9 @@ def test_isotropic_finite_d_is_a_geometric_sequence(d, batch, share):
     np.testing.assert_allclose(curve.learning_rate, gamma * batch / d)
 
 
-@pytest.mark.parametrize("loss", [hd.LeastSquares(), hd.Logistic()])
+@pytest.mark.parametrize(
+    "loss", [hd.LeastSquares(), pytest.param(hd.Logistic(), marks=pytest.mark.slow)]
+)
 def test_the_optimum_is_a_fixed_point(loss):
     curve = hd.predict(hd.Problem(loss, UNIFORM, TEACHER, TEACHER), ADAGRAD, TIMES)
     assert curve.ok

@@ -158,6 +158,7 @@ def test_gradients_stay_finite_beside_diverged_members(limit):
     assert jax.grad(total)(rate) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_reverse_mode_memory_does_not_grow_with_the_horizon():
     def memory(horizon):
         def risk(rate):

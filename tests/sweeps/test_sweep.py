@@ -94,6 +94,7 @@ class Broken(hd.AbstractRule):
         return np.ones(2)
 
 
+@pytest.mark.slow
 def test_kinds_of_rule_are_simulated_beside_one_that_fails():
     problem, options = power_law(0.1, d=40), {"key": KEY, "runs": 2}
     results = hd.sweep(problem, [Broken(), hd.Polyak()], TIMES, mode="simulate", **options)
