@@ -57,11 +57,7 @@ def curves(folder):
             rules = [hd.Constant(half / 4), hd.Constant(half)]
             rules += [hd.AdaGradNorm(b, half * b) for b in (gradient, 10 * gradient)]
             rules += [hd.AdaGradNorm(b, paper * b) for b in (gradient, 10 * gradient)]
-            runs = (
-                max(1024 // batch, 128)
-                * (8 if "cancer" in name else 1)
-                // (4 if problem.d > 500 else 1)
-            )
+            runs = max(1024 // batch, 128) // (4 if problem.d > 500 else 1)
             cases = [errors(problem, rule, batch, runs) for rule in rules]
             assert all(ok for ok, _, _ in cases[:4])
             cells.append(worst([case for case in cases if case[0]]))

@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import find_top_trace, subjaxprs
@@ -104,16 +105,23 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
         return function()
     traced, shapes, static = eqx.filter_make_jaxpr(function)()
 
-    @jax.jit
-    def kernel(inputs: Any) -> Any:
-        # XLA aborts on a kernel with an unused parameter, so all of them are handed back.
-        return eval_jaxpr(traced.jaxpr, inputs), inputs
+    if not all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
+        outputs = eval_jaxpr(traced.jaxpr, traced.consts)
+    else:
+        # XLA aborts on a kernel with an unused parameter. So every input is handed back, and the
+        # barriers keep XLA from dropping it, or from replacing it by a constant.
+        @jax.jit
+        def kernel(inputs: list[Any]) -> Any:
+            given = iter(inputs)
+            values = [
+                next(given) if np.size(x) else jnp.zeros(x.shape, x.dtype) for x in traced.consts
+            ]
+            return eval_jaxpr(traced.jaxpr, values), inputs
 
-    results = kernel(traced.consts)
-    if all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
+        results = kernel(jax.lax.optimization_barrier([x for x in traced.consts if np.size(x)]))
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-        results = jax.lax.optimization_barrier(results)
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results[0]), static)
+        outputs, _ = jax.lax.optimization_barrier(results)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), static)
 
 
 def map_wanted(function: Callable[[Any], _R], members: Any, wanted: Any) -> _R:

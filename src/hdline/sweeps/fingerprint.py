@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 
 from hdline.problems import DataProblem
@@ -20,7 +21,7 @@ def traits(thing: Any) -> Any:
         return thing.n, thing.is_limit, traits(arrays), traits(test)
     if isinstance(thing, functools.partial):
         return traits((thing.func, thing.args, thing.keywords))
-    if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
+    if isinstance(thing, eqx.Module):
         fields = [getattr(thing, field.name) for field in dataclasses.fields(thing)]
         return type(thing).__name__, traits(fields)
     if isinstance(thing, Mapping):
