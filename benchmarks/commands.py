@@ -58,7 +58,6 @@ def command(rng):
                 file,
                 *["--target", "y", "--epochs", "20", "--holdout", "0.2"],
             ],
-            "`figures`": ["figures"],
         }
         for name, job in jobs.items():
             cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/{job[0]}"}
