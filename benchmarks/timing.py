@@ -60,7 +60,7 @@ def duration(seconds):
 
 
 def megabytes(size):
-    return f"{size / 1e6:,.0f} MB"
+    return f"{max(size, 0) / 1e6:,.0f} MB"
 
 
 def times(ratio):

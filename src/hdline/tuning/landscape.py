@@ -51,8 +51,13 @@ class _Task(eqx.Module):
             with fusing(False):  # A fused loop has no reverse mode.
                 return jax.value_and_grad(self.score)(x, Method(rtol))
         forward = Method(rtol, adjoint=diffrax.ForwardMode())
-        gradient, score = jax.jacfwd(lambda x: (self.score(x, forward),) * 2, has_aux=True)(x)
-        return score, gradient
+
+        def along(direction: Array) -> tuple[Scalar, Scalar]:
+            return jax.jvp(lambda x: self.score(x, forward), (x,), (direction,))
+
+        # One direction at a time keeps every product in a CPU's fused loop a fast one.
+        scores, gradient = map_wanted(along, jnp.eye(x.size), jnp.ones(x.size, bool))
+        return scores[0], gradient
 
 
 @program

@@ -1,6 +1,7 @@
 """A learning problem on a user's own rows."""
 
 import copy
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, final
 
@@ -19,6 +20,7 @@ from hdline.problems.data.whitened import Whitened
 
 _T = TypeVar("_T")
 _LEAST_SQUARES = LeastSquares()
+_SETTING_UP = threading.RLock()
 
 
 @final
@@ -93,8 +95,9 @@ class DataProblem:
 
     def keep(self, name: Any, build: Callable[[], _T]) -> _T:
         """`build()`, worked out once for this problem and its limit."""
-        if name not in self._kept:
-            self._kept[name] = build()
+        with _SETTING_UP:
+            if name not in self._kept:
+                self._kept[name] = build()
         return self._kept[name]
 
     def threshold(self, batch_size: Any) -> float:
