@@ -52,15 +52,20 @@ class Predictor:
 
     def _chunks(self, work: Iterable[Batch | Outcome]) -> Iterator[list[Part] | Outcome]:
         waiting: dict[Any, list[Part]] = {}
-        # Compressing a large spectrum takes as long as hundreds of cells, so it is shared out too.
-        for part in concurrently(_with_source, work, threads_for(Devices()), threading.Event()):
-            if isinstance(part, Outcome):
-                yield part
+        for batch in work:
+            if isinstance(batch, Outcome):
+                yield batch
                 continue
-            source, batch = part
+            try:
+                source = compressed_source(batch.problem, batch.batch_size)
+            except ValueError as error:
+                yield Outcome.of_error(batch.cells, error)
+                continue
             leaves, structure = jax.tree.flatten((source, batch.take(0).rules))
             kind = structure, tuple(x.shape if eqx.is_array(x) else x for x in leaves)
             cells, problems = self._shape(source, batch.times)
+            # Its source is all that is needed now, and far smaller.
+            batch = batch._replace(problem=None)
             while len(batch.cells):
                 parts = waiting.setdefault(kind, [])
                 room = max(int(min(cells, self._fill)) - sum(len(b.cells) for _, b in parts), 0)
@@ -95,16 +100,6 @@ class Predictor:
                 len(cells) * _CHUNK_SECONDS / (time.perf_counter() - began), self._devices.count
             )
         return Outcome.of(cells, curves)
-
-
-def _with_source(batch: Batch | Outcome) -> Part | Outcome:
-    """The source takes the problem's place, since it is far smaller."""
-    if isinstance(batch, Outcome):
-        return batch
-    try:
-        return compressed_source(batch.problem, batch.batch_size), batch._replace(problem=None)
-    except ValueError as error:
-        return Outcome.of_error(batch.cells, error)
 
 
 def _joined(join: Any, trees: list[Any]) -> Any:
