@@ -63,6 +63,7 @@ class Peak(hd.AbstractRule):
         return 0.1 + 0.01 * peak
 
 
+@pytest.mark.slow
 def test_a_running_maximum_never_falls():
     problem, times = (
         hd.problems.isotropic(200, noise_std=1.0, teacher_norm=0.0),

@@ -22,7 +22,9 @@ def pairs(losses, quick):
 
 
 def on_diagonal(rule, loss):
-    return list(RULES).index(rule) % len(LOSSES) == list(LOSSES).index(loss)
+    """Each loss once, and on least squares the rules that are left over."""
+    i = list(RULES).index(rule)
+    return list(LOSSES).index(loss) == (i if i < len(LOSSES) else 0)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,7 @@ def test_predict_matches_the_mean_of_simulate(rule, loss):
         ("polyak", "phase"),
     ],
 )
+@pytest.mark.slow
 def test_simulate_has_the_law_of_literal_sgd(rule, loss):
     problem = problem_for(loss, eigenvalues=np.array([1.0] * 12 + [0.3, 2.0]))
     steps, runs = np.array([0, 1, 2, 20]), 1500 if rule in ("polyak", "line_search") else 10_000
@@ -71,7 +74,8 @@ def test_simulate_has_the_law_of_literal_sgd(rule, loss):
     assert_same_law(curve.distance_sq, np.sum((x - np.asarray(problem.teacher)) ** 2, axis=-1))
 
 
-@pytest.mark.parametrize(("rule", "loss"), pairs(LOSSES, lambda r, loss: loss == "squares"))
+@pytest.mark.parametrize(("rule", "loss"), list(itertools.product(RULES, LOSSES)))
+@pytest.mark.slow
 def test_starting_at_the_optimum_gives_no_nan(rule, loss):
     base = problem_for(loss, 400)
     problem = hd.Problem(base.loss, base.eigenvalues, base.teacher, base.teacher)

@@ -63,6 +63,7 @@ def test_a_stiff_system_follows_its_schedule_between_steps():
     np.testing.assert_allclose(curve.distance_sq, rule(times) / (2 - rule(times)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_optax_schedule_keeps_its_own_units_in_both_engines():
     rates = optax.join_schedules(
         [optax.linear_schedule(0, 0.02, 30), optax.piecewise_constant_schedule(0.02, {2000: 0.1})],

@@ -160,7 +160,8 @@ def test_a_stopped_sweep_resumes_to_the_same_numbers(config, tmp_path, stop):
     xarray.testing.assert_identical(results_in(tmp_path / "out"), results_in(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("mode", ["predict", pytest.param("simulate", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["predict", "simulate"])
+@pytest.mark.slow
 def test_two_processes_with_several_devices_agree_with_one(command, config, mode):
     config.write_text(f'[sweep]\nmode = "{mode}"\n[sgd]\nruns = 4\n{CONFIG}')
     with socket.create_server(("127.0.0.1", 0)) as free:

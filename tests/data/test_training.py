@@ -120,6 +120,7 @@ def test_heavy_rows_are_flagged_and_unit_rows_help(heavy):
 
 
 @pytest.mark.parametrize("start", [1.0, 50.0])
+@pytest.mark.slow
 def test_a_pulse_between_the_saves_is_flagged(heavy, start):
     values = heavy.threshold(1) * np.array([0.1, 3.0, 0.1])
     curve = hd.predict(heavy, hd.schedules.Piecewise(values, [start, start + 1]), [100.0])
@@ -177,6 +178,7 @@ def test_tuning_stays_below_the_threshold_and_matches_real_runs(heavy):
     assert real(best.rule) < 1.02 * min(grid)
 
 
+@pytest.mark.slow
 def test_the_best_stopping_time_comes_before_overfitting():
     rng = np.random.default_rng(4)
     rows = rng.standard_normal((500, 50))

@@ -56,7 +56,6 @@ def quick(case, *chosen):
             (name, mode, limit),
             ("adagrad", "reverse", False),
             ("piecewise", "forward", True),
-            ("piecewise", "reverse", True),
             ("dog", "forward", True),
         )
         for name in RULES
@@ -85,6 +84,7 @@ def test_rule_fields_noise_and_horizon(name, mode, limit):
         if rule == "adagrad" or loss in ("squares", "huber", "logistic")
     ],
 )
+@pytest.mark.slow
 def test_eigenvalues_teacher_and_start_with_repeats_and_from_zero(loss, mode, rule):
     base = problem_for(loss, eigenvalues=np.array([1.0, 1.0, 0.5, 0.2]))
     rule = {"adagrad": RULES["adagrad"], "polyak": hd.Polyak(), "line_search": hd.LineSearch()}[
@@ -121,6 +121,7 @@ SWITCHES = {
         for written in SWITCHES
     ],
 )
+@pytest.mark.slow
 def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
     def log_distance(x):
         switch, horizon, late, noise_std = x
@@ -143,6 +144,7 @@ def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
 
 
 @pytest.mark.parametrize("limit", [pytest.param(True, marks=SLOW), False])
+@pytest.mark.slow
 def test_gradients_stay_finite_beside_diverged_members(limit):
     problem = hd.problems.isotropic(200)
     problem, rate = problem.limit() if limit else problem, 0.5

@@ -44,6 +44,7 @@ def test_every_path_has_the_law_of_literal_sgd(spectrum, batch, loss, name):
 
 
 @pytest.mark.parametrize("d", [1, 12])
+@pytest.mark.slow
 def test_a_batch_when_the_error_lies_along_the_teacher(d):
     problem, steps = hd.problems.isotropic(d, noise_std=0.5), np.array([0, 1, 4])
     curve = hd.simulate(problem, RULE, steps * 4 / d, key=KEY, runs=20_000, batch_size=4)

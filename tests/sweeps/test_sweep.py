@@ -48,6 +48,7 @@ def test_a_bad_cell_harms_no_other():
     assert np.isnan(results.risk.sel(d=0)).all()
 
 
+@pytest.mark.slow
 def test_units_and_rules_that_depend_on_the_problem():
     problem, axes = functools.partial(power_law, 0.1), {"d": [40, 90], "batch_size": [1, 5]}
     steps = np.array([0, 3, 50, 2000])
@@ -66,6 +67,7 @@ def test_units_and_rules_that_depend_on_the_problem():
     np.testing.assert_allclose(rates.learning_rate, 0.01)
 
 
+@pytest.mark.slow
 def test_dimensions_and_spectra_share_a_program(compilations):
     spectra = {
         "a": functools.partial(power_law, 0.1),

@@ -75,6 +75,7 @@ def test_real_sgd_with_the_tuned_rule_is_as_good_as_with_a_grid_of_real_runs(nam
     assert tuned.mean() < rival.mean() + 3 * np.hypot(standard_error(tuned), standard_error(rival))
 
 
+@pytest.mark.slow
 def test_finite_d_avoids_the_unstable_rate_that_the_limit_picks():
     problem = hd.Problem(hd.LeastSquares(), RANKS**-1.5, 1 / RANKS**0.25)
     threshold = hd.theory.stability_threshold(problem)
@@ -188,6 +189,7 @@ def test_a_frozen_field_stays():
         pytest.param(64, 1e3, 2.0, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_a_free_form_schedule_finds_the_known_optimum(knots, horizon, noise_std):
     optimal = solve_ivp(
         lambda t, d: -(d**2) / (d + noise_std**2), (0, horizon), [1.0], rtol=1e-10, atol=0
