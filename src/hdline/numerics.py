@@ -10,6 +10,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 Scalar = Float[Array, ""]
 
+_SMALL_PRODUCTS_ARE_SERIAL = jax.__version_info__ >= (0, 12)
+"""From this version, XLA adds a few rows' products with a vector one by one on a CPU."""
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
@@ -49,6 +52,10 @@ def root(x: ArrayLike) -> Array:
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """A matrix product in full precision, which accelerators do not give by default."""
+    if _SMALL_PRODUCTS_ARE_SERIAL and jnp.ndim(b) == 1 and jnp.size(a) <= 16 * jnp.size(b):
+        terms = jnp.multiply(a, b)
+        # Four chains of additions can overlap, where one must wait for itself.
+        return (sum(jnp.split(terms, 4, -1)) if jnp.size(b) % 4 == 0 else terms).sum(axis=-1)
     return jnp.matmul(a, b, precision="highest")
 
 
