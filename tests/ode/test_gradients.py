@@ -67,7 +67,8 @@ def test_rule_fields_noise_and_horizon(name, mode, limit):
     def predict(inputs, **options):
         rule, noise_std, horizon = inputs
         problem = hd.problems.two_level(400, low=0.2, noise_std=noise_std)
-        times = jnp.array([0.1, 1.0]) * horizon + jnp.array([0.001, 0])
+        # Among the discrete steps, a small difference sees only the flat of a stair.
+        times = jnp.array([0.1 * horizon if limit else 0.801, horizon])
         return hd.predict(problem.limit() if limit else problem, rule, times, **options)
 
     assert_gradient_matches_differences(predict, (RULES[name], 0.4, 8.0), mode)
@@ -141,6 +142,25 @@ def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
     x = jnp.array([2.0, 5.0, 0.2, 0.3])
     gradient = (jax.jacfwd if mode == "forward" else jax.grad)(log_distance)(x)
     np.testing.assert_allclose(gradient, jax.grad(closed_form)(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "written"),
+    [quick((m, w), ("forward", "declared")) for m in MODES for w in ("declared", "where")],
+)
+def test_a_time_among_the_discrete_steps_has_the_slope_of_one_step(mode, written):
+    def risks(x):
+        rule, times = SWITCHES[written](x[0], 0.2), jnp.array([0.0, x[1], x[1], 6.0])
+        adjoint = diffrax.ForwardMode() if mode == "forward" else None
+        return hd.predict(hd.problems.isotropic(100), rule, times, adjoint=adjoint).risk
+
+    # Each step multiplies the risk by a factor. Of the 500 steps to t = 5.005, 201 are early.
+    early, late = (1 - 2 * gamma / 100 + gamma**2 * 102 / 100**2 for gamma in (0.5, 0.2))
+    at_five, at_six = (early**201 * late**steps / 2 for steps in (299, 399))
+    in_switch, in_time = 100 * (1 - late / early), 100 * (late - 1)
+    expected = [[0, 0], *[[in_switch * at_five, in_time * at_five]] * 2, [in_switch * at_six, 0]]
+    jacobian = (jax.jacfwd if mode == "forward" else jax.jacrev)(risks)(jnp.array([2.005, 5.005]))
+    np.testing.assert_allclose(jacobian, expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("limit", [pytest.param(True, marks=SLOW), False])

@@ -83,6 +83,15 @@ def test_finite_d_avoids_the_unstable_rate_that_the_limit_picks():
     assert finite.rule.step_size < threshold < in_limit.rule.step_size
 
 
+@SLOW
+def test_a_switch_among_the_discrete_steps_is_tuned():
+    problem, batch = hd.problems.power_law(0.2, 0.5, d=500, noise_std=0.3), 32
+    tuned = hd.tune(problem, schedules.Piecewise([1.0, 1.0], [3.0]), 50.0, batch_size=batch)
+    switches = {"switch_times": {t: [t] for t in np.arange(1.0, 50)}}
+    others = hd.sweep(problem, tuned.rule, [50.0], switches, batch_size=batch)
+    assert np.exp(tuned.value) <= 1.001 * others.excess_risk.min()
+
+
 def test_the_answer_does_not_depend_on_units():
     def tuned(k, x):
         base = HARD["power law"][0]

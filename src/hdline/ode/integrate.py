@@ -1,11 +1,9 @@
-"""Follow the system in time: step by step at first, then as an ODE."""
+"""Follow the system as an ODE, with diffrax."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -18,9 +16,6 @@ from hdline.ode.rodas import Rodas
 from hdline.ode.state import State
 from hdline.ode.system import System
 
-DISCRETE_STEPS = 1024
-"""At finite d, this many steps are taken one by one before the ODE takes over."""
-_BLOCK = 64
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
 _TOO_MANY_JUMPS = (
@@ -28,14 +23,15 @@ _TOO_MANY_JUMPS = (
     "Give their times to Schedule(fn, jumps=…), or use simulate."
 )
 
-Record = Callable[[State], Array]
-"""What to keep of the state at a save time, as a vector."""
-
 
 class Method(NamedTuple):
+    """The last two say whether a gradient may be taken in the save times, and in switch times."""
+
     rtol: Scalar
     solver: diffrax.AbstractSolver | None = None
     adjoint: diffrax.AbstractAdjoint | None = None
+    times_move: bool = False
+    breaks_move: bool = False
 
 
 class _OneKernel(diffrax.ForwardMode):
@@ -45,55 +41,16 @@ class _OneKernel(diffrax.ForwardMode):
         return one_kernel(lambda: diffrax.ForwardMode().loop(**options))
 
 
-def take_steps(
-    system: System, y: State, steps: Array, record: Record, met: Requirements
-) -> tuple[Array, State, Requirements]:
-    """A record for each save among the discrete steps, the state after those, and what held."""
-    steps = jnp.minimum(steps, DISCRETE_STEPS).astype(int)
-    # Each step writes to the first save that wants it, or else to a spare row.
-    slots = jnp.full(DISCRETE_STEPS + 1, len(steps)).at[steps].min(jnp.arange(len(steps)))
-
-    def advance(carry: tuple[State, Requirements], step: Array) -> tuple[Any, Array]:
-        y, met = carry
-        stepped, now = system.sgd_step(step.astype(float), y)
-        is_sound = ~system.has_blown_up(y.summary)
-        met = {name: met[name] & (now[name] | ~is_sound | (step > steps[-1])) for name in met}
-        keep = functools.partial(jnp.where, is_sound & (step < steps[-1]))
-        return (jax.tree.map(keep, stepped, y), met), record(y)
-
-    saved = jnp.tile(record(y), (len(steps) + 1, 1))
-    if may_fuse():
-
-        def save(step: Array, outer: tuple[Any, Array]) -> tuple[Any, Array]:
-            carry, kept = advance(outer[0], step)
-            return carry, jax.lax.dynamic_update_index_in_dim(outer[1], kept, slots[step], 0)
-
-        last = jnp.minimum(steps[-1] + 1, DISCRETE_STEPS)
-        (y, met), saved = one_kernel(lambda: jax.lax.fori_loop(0, last, save, ((y, met), saved)))
-        return saved[slots[steps]], y, met
-
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def block(carry: tuple[State, Requirements], first: Array) -> tuple[Any, Array]:
-        return jax.lax.scan(advance, carry, first + jnp.arange(_BLOCK))
-
-    def run_block(outer: tuple[Any, Array], first: Array) -> tuple[tuple[Any, Array], None]:
-        def run(carry: Any, saved: Array) -> tuple[Any, Array]:
-            carry, records = block(carry, first)
-            return carry, saved.at[jax.lax.dynamic_slice_in_dim(slots, first, _BLOCK)].set(records)
-
-        needed = eqxi.unvmap_any(first <= steps[-1])
-        return jax.lax.cond(needed, run, lambda *same: same, *outer), None
-
-    firsts = jnp.arange(0, DISCRETE_STEPS, _BLOCK)
-    ((y, met), saved), _ = jax.lax.scan(run_block, ((y, met), saved), firsts)
-    return saved[slots[steps]], y, met
-
-
 def solve_ode(
-    system: System, y: State, t0: Scalar, times: Array, record: Record, method: Method
+    system: System,
+    y: State,
+    t0: Scalar,
+    times: Array,
+    stops: Array | None,
+    record: Callable[[State], Array],
+    method: Method,
 ) -> tuple[Array, State, Requirements]:
     """A record at each time, infinite if the solver stopped short; the last state; what held."""
-    stops = system.rule.breaks(times[-1], system.model.setting)
     listed = {}
     if stops is not None:
         can_follow = ~jnp.any(jnp.isnan(stops)) | (times[-1] == t0)

@@ -6,12 +6,13 @@ import diffrax
 import numpy as np
 
 from hdline.checks import Domain, as_argument, check_scalar, check_type, enforce
+from hdline.kernels import is_outermost
 from hdline.numerics import epsilon, is_double, is_traced
 from hdline.ode.integrate import Method
 from hdline.ode.solve import solve
 from hdline.ode.system import Probe
-from hdline.problems import DataProblem
-from hdline.problems.modes import Modes, Statistics, evaluate
+from hdline.problems import DataProblem, Problem, continuous
+from hdline.problems.modes import Statistics, evaluate
 from hdline.problems.source import AnyProblem, Source, check_inputs, compressed_source
 from hdline.results import Curve
 from hdline.rules import AbstractRule
@@ -61,8 +62,8 @@ def predict(
         raise ValueError("A DataProblem's modes have no order to report them in. Use statistics.")
     source = compressed_source(problem, batch_size, statistics, compress and not modes)
     profiles = evaluate(statistics, source.modes.eigenvalues)
-    if "distance" in problem.infinite:
-        _check_summable(profiles, source.modes)
+    if statistics and isinstance(problem, Problem) and problem.d is None:
+        continuous.check_statistics(problem, statistics)
     method = Method(as_argument(rtol), solver, adjoint)
     return _solve(source, rule, times, valid, method, profiles, bool(modes))
 
@@ -87,16 +88,11 @@ def _solve(
     probe: Probe | None = None,
 ) -> Curve:
     valid = valid if is_traced(valid) else np.asarray(valid)
+    if not is_outermost():
+        method = method._replace(times_move=is_traced(times), breaks_move=True)
     curve, met = solve(source, rule, as_argument(times), method, profiles, with_modes, valid, probe)
     enforce(met)
     return curve
-
-
-def _check_summable(profiles: dict[str, Any], modes: Modes) -> None:
-    for name, values in profiles.items():
-        vanishes = abs(values[modes.eigenvalues.argmin()]) <= 1e-8 * abs(values).max()
-        message = f"Statistic {name!r} must vanish at λ = 0, since this teacher's norm is infinite."
-        enforce({message: vanishes})
 
 
 def checked_rtol(rtol: Any) -> tuple[Any, Any]:

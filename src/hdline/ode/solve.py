@@ -10,10 +10,12 @@ from hdline.checks import MAX_SAVED_VALUES, Requirements, all_met, check_count
 from hdline.kernels import program
 from hdline.numerics import Scalar
 from hdline.ode import trust
-from hdline.ode.integrate import DISCRETE_STEPS, Method, solve_ode, take_steps
+from hdline.ode.integrate import Method, solve_ode
 from hdline.ode.records import Record, Recorder
 from hdline.ode.state import State
+from hdline.ode.steps import DISCRETE_STEPS, take_steps
 from hdline.ode.system import Probe, System
+from hdline.problems import continuous
 from hdline.problems.model import Model
 from hdline.problems.source import Source
 from hdline.results import Curve, Readings, Status, first_status, steps_at
@@ -50,7 +52,10 @@ def solve(
         "times × the values kept at each", times.size * recorder.initial.size, 4 * MAX_SAVED_VALUES
     )
     met = system.requirements(jnp.zeros(()), recorder.summary(recorder.initial))
-    valid = valid & all_met(model.requirements) & all_met(met)
+    posed = {**model.requirements}
+    if setting.d is None:
+        posed |= continuous.resolves(model.modes, times[-1])
+    valid = valid & all_met(posed) & all_met(met)
     saves, y, met = _integrate(system, recorder, jnp.where(valid, times, 0), method, met)
     valid &= all_met(met)
 
@@ -79,30 +84,38 @@ def solve(
     )
     readings = readings.masked(lost & blew_up, ~valid | (lost & ~blew_up))
     steps = None if setting.d is None else steps_at(times, setting.d, setting.batch_size)
-    return Curve.of(source, times, steps, readings, status), {**model.requirements, **met}
+    return Curve.of(source, times, steps, readings, status), {**posed, **met}
 
 
 def _integrate(
     system: System, recorder: Recorder, times: Array, method: Method, met: Requirements
 ) -> tuple[_Saves, State, Requirements]:
-    setting, y = system.model.setting, system.initial_state()
+    setting, y, record = system.model.setting, system.initial_state(), recorder.record
     if setting.is_limit:
-        records, y, later_met = solve_ode(system, y, jnp.zeros(()), times, recorder.record, method)
-        saves = _Saves(records, times, None, jnp.zeros_like(times))
-    else:
-        steps = steps_at(times, setting.d, setting.batch_size)
-        early, y, met = take_steps(system, y, steps, recorder.record, met)
-        handover = setting.time_of(jnp.asarray(DISCRETE_STEPS, float))
-        is_early = steps < DISCRETE_STEPS
-        later = jnp.where(is_early | (times < handover), handover, times)
-        records, y, later_met = solve_ode(system, y, handover, later, recorder.record, method)
-        saves = _Saves(
-            jnp.where(is_early[:, None], early, records),
-            jnp.where(is_early, setting.time_of(steps), later),
-            jnp.where(is_early, steps, later / setting.step_length),
-            jnp.where(is_early, 1.0, 0.5),
-        )
-    return saves, y, {name: held & met.get(name, True) for name, held in later_met.items()}
+        breaks = system.rule.breaks(times[-1], setting)
+        records, y, later_met = solve_ode(system, y, jnp.zeros(()), times, breaks, record, method)
+        return _Saves(records, times, None, jnp.zeros_like(times)), y, _both(met, later_met)
+
+    steps = steps_at(times, setting.d, setting.batch_size)
+    handover = setting.time_of(jnp.asarray(DISCRETE_STEPS, float))
+    is_early = steps < DISCRETE_STEPS
+    later = jnp.where(is_early | (times < handover), handover, times)
+    breaks = system.rule.breaks(later[-1], setting)
+    delays = times - jax.lax.stop_gradient(times)
+    moving = delays if method.times_move else None, breaks if method.breaks_move else None
+    early, y, met = take_steps(system, (y, met), steps, record, *moving)
+    records, y, later_met = solve_ode(system, y, handover, later, breaks, record, method)
+    saves = _Saves(
+        jnp.where(is_early[:, None], early, records),
+        jnp.where(is_early, setting.time_of(steps) + delays, later),
+        jnp.where(is_early, steps + delays / setting.step_length, later / setting.step_length),
+        jnp.where(is_early, 1.0, 0.5),
+    )
+    return saves, y, _both(met, later_met)
+
+
+def _both(earlier: Requirements, later: Requirements) -> Requirements:
+    return {name: held & earlier.get(name, True) for name, held in later.items()}
 
 
 def _read(system: System, recorder: Recorder, saves: _Saves) -> tuple[Readings, Bool[Array, ""]]:

@@ -47,10 +47,11 @@ class _Task(eqx.Module):
     def score_and_gradient(
         self, x: Float[Array, " n"], rtol: Scalar
     ) -> tuple[Scalar, Float[Array, " n"]]:
+        method = Method(rtol, breaks_move=any(field.unit == "time" for field in self.fields))
         if x.size > _MOST_IN_FORWARD_MODE:
             with fusing(False):  # A fused loop has no reverse mode.
-                return jax.value_and_grad(self.score)(x, Method(rtol))
-        forward = Method(rtol, adjoint=diffrax.ForwardMode())
+                return jax.value_and_grad(self.score)(x, method)
+        forward = method._replace(adjoint=diffrax.ForwardMode())
 
         def along(direction: Array) -> tuple[Scalar, Scalar]:
             return jax.jvp(lambda x: self.score(x, forward), (x,), (direction,))
