@@ -1,6 +1,6 @@
 """Families of spectra: d eigenvalues, or a quadrature rule for the continuous limit.
 
-The rules are graded so that they integrate exp(−xλ) for every x up to about 1e11.
+The rules are graded so that they integrate exp(−xλ) for every x up to about 1e14.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from hdline.quadrature import legendre_panels
 
 _ORDER = 6
-_LOWEST, _HIGHEST = 1e-14, 1e10
+_LOWEST, _HIGHEST = 1e-17, 1e10
 """Beyond these, a continuous spectrum is lumped into one node."""
 
 
@@ -58,7 +58,7 @@ def marchenko_pastur(ratio: float, d: int | None) -> Spectrum:
         return lowest + 4 * np.sqrt(ratio) * np.sin(angle / 2) ** 2
 
     def rule(panels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        finest = max(np.sqrt(_LOWEST), min(0.03, 0.03 * np.sqrt(lowest)))
+        finest = max(1e-7, min(0.03, 0.03 * np.sqrt(lowest)))
         edges = np.union1d(np.geomspace(finest, 0.3, panels), np.linspace(0, np.pi, panels // 3))
         angles, weights = legendre_panels(edges, _ORDER)
         return edges, angles, weights * 2 / np.pi * np.sin(angles) ** 2 / at(angles)
@@ -78,7 +78,7 @@ def power_law(beta: float, delta: float, d: int | None) -> tuple[Spectrum, np.nd
     if d is not None:
         eigenvalues = _midpoints(d) ** (1 / (1 - beta))
         return Spectrum(eigenvalues), np.sqrt(eigenvalues**-delta / d)
-    x, widths = legendre_panels(np.linspace(np.log(_LOWEST), 0, 33), _ORDER)
+    x, widths = legendre_panels(np.linspace(np.log(_LOWEST), 0, 40), _ORDER)
     weights = widths * (1 - beta) * np.exp((1 - beta) * x)
     # The tail's node keeps the first two finite moments of the teacher's part.
     power = 1 - beta - delta + (beta + delta >= 1)
