@@ -118,7 +118,8 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
             ]
             return eval_jaxpr(traced.jaxpr, values), inputs
 
-        results = kernel(jax.lax.optimization_barrier([x for x in traced.consts if np.size(x)]))
+        # A shared barrier would give every input a tangent, and 0 × ∞ from a zero one is NaN.
+        results = kernel([jax.lax.optimization_barrier(x) for x in traced.consts if np.size(x)])
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         outputs, _ = jax.lax.optimization_barrier(results)
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), static)

@@ -1,6 +1,7 @@
 """Arithmetic whose values and derivatives stay finite at the edges of its domain."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -55,7 +56,8 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
     if _SMALL_PRODUCTS_ARE_SERIAL and jnp.ndim(b) == 1 and jnp.size(a) <= 16 * jnp.size(b):
         terms = jnp.multiply(a, b)
         # Four chains of additions can overlap, where one must wait for itself.
-        return (sum(jnp.split(terms, 4, -1)) if jnp.size(b) % 4 == 0 else terms).sum(axis=-1)
+        chains = jnp.split(terms, math.gcd(jnp.size(b), 4), axis=-1)
+        return functools.reduce(jnp.add, chains).sum(axis=-1)
     return jnp.matmul(a, b, precision="highest")
 
 

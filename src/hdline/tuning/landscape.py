@@ -86,7 +86,8 @@ class Landscape:
         horizon: float,
         worst_case: bool,
     ) -> None:
-        self.objective, self.worst_case = objectives[0], worst_case and len(sources) > 1
+        self.objectives, self.objective = objectives, objectives[0]
+        self.worst_case = worst_case and len(sources) > 1
         self._tasks = [
             _Task(source, rule, objective, _times(source, objective, horizon), fields)
             for source, objective in zip(sources, objectives, strict=True)

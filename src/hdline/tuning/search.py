@@ -47,6 +47,8 @@ def search(evaluate: Evaluate, space: Space, starts: np.ndarray, tolerance: floa
     for _ in range(_MAX_ROUNDS):
         points, scores, slopes = _descend(in_box, points, active, tolerance)
         best = np.argmin(scores)
+        if scores[best] == np.inf:  # No start has a gradient.
+            break
         # BFGS never lengthens a step, so it can stall on a plateau. A restart takes a long one.
         converged = bool(slopes[best] < 3 * tolerance or before - scores[best] < 3 * tolerance)
         points, active, before = np.roll(points, -best, 0), np.arange(STARTS) == 0, scores[best]

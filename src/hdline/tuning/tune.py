@@ -7,7 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hdline.checks import POSITIVE, as_floats, check_scalar
-from hdline.numerics import is_double, is_traced
+from hdline.numerics import is_traced
 from hdline.problems.source import AnyProblem, check_inputs
 from hdline.results import Curve, steps_at
 from hdline.rules import AbstractRule
@@ -77,17 +77,9 @@ def tune(
                 f"target must be below the initial excess risk, {tuner.initial_risks.min():g}, "
                 f"but it is {target:g}."
             )
-        depths = [max(1e-20 if is_double() else 1e-8, 1e4 * p.loss.resolution) for p in problems]
         if not tuner.initial_risks.any():
             raise ValueError("The start is already the optimum, so there is nothing to tune.")
-        floors = np.log(np.maximum(tuner.initial_risks * depths, 1e-300))
-        if isinstance(goal, FinalRisk):
-            at_floor = tuner.optimise([FinalRisk(floor - 0.01) for floor in floors], floors)
-        else:
-            at_floor = tuner.optimise([goal] * len(problems), None)
-        if at_floor:
-            tuner.optimise([TimeToTarget(as_floats(floor)) for floor in floors], None)
-        return tuner.report(at_floor, ranges)
+        return tuner.report(tuner.solve(goal), ranges)
 
 
 def _check(

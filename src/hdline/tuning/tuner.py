@@ -1,8 +1,8 @@
 """The stages of a tuning run: scan for starts, descend, and report."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,9 +16,15 @@ from hdline.problems.source import AnyProblem, compressed_source
 from hdline.results import Curve, Status
 from hdline.rules import AbstractRule
 from hdline.tuning.landscape import Landscape
-from hdline.tuning.objectives import AbstractObjective, OwnObjective, TestRisk, TimeToTarget
+from hdline.tuning.objectives import (
+    AbstractObjective,
+    FinalRisk,
+    OwnObjective,
+    TestRisk,
+    TimeToTarget,
+)
 from hdline.tuning.result import Tuned, good_ranges
-from hdline.tuning.search import STARTS, Found, search
+from hdline.tuning.search import STARTS, search
 from hdline.tuning.space import Bounds, Space, scales_of, with_values
 
 _CANDIDATES_PER_FIELD = 24
@@ -26,6 +32,14 @@ _SAFE_SHARE = 0.9
 """On data the model does not see the true threshold coming, so step sizes stay this far below."""
 _ON_BOUND = 1e-3
 """A coordinate this close to a bound is put on it."""
+
+
+class Optimum(NamedTuple):
+    landscape: Landscape
+    point: np.ndarray
+    converged: bool
+    history: list[float]
+    at_floor: bool = False
 
 
 class Tuner:
@@ -50,68 +64,45 @@ class Tuner:
         self._candidates = self._space.candidates(_CANDIDATES_PER_FIELD * len(self._space.fields))
         self.initial_risks = np.array([scale.excess_risk for scale in scales], float)
 
-    def optimise(self, goals: list[AbstractObjective], floors: np.ndarray | None) -> bool:
-        """Search, and say whether some setting scores below `floors` on every problem."""
-        self._history: list[float] = []
-        self._aim(goals)
-        each = self._landscape.each(self._candidates)
-        if floors is not None and np.all(each <= floors[:, None], axis=0).any():
-            return True
-        scores = self._landscape.combined(each)
-        order = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
-        if not len(order):
-            self._curves(self._candidates[1], [self._horizon])  # Raises if it can say why.
-            raise ValueError(
-                "Every setting tried diverges, or its objective is not finite. "
-                "Widen the bounds, unfreeze a field, or check the objective."
-            )
-        starts, unit = self._candidates[order[:STARTS]], 1.0
-        if isinstance(goals[0], OwnObjective):  # It has no natural scale, so take the scan's.
-            unit = min(np.ptp(scores[order[:4]]), abs(scores[order[0]])) or 1.0
-        tolerance = unit * (2e-5 if is_double() else 2e-4)
-        for _ in range(2 if isinstance(goals[0], TimeToTarget) else 1):
-            self._focus(goals, starts[0])
-            for softness in (0.1, 0.01, 0.001) if self._landscape.worst_case else (1.0,):
-                evaluate = functools.partial(self._evaluate, softness * unit)
-                self._found: Found = search(evaluate, self._space, starts, tolerance)
-                starts = self._found.point[None]
-        if floors is None or np.any(self._landscape.each(starts)[:, 0] > floors):
-            return False
-        self._candidates = np.vstack([self._candidates, starts])
-        return True
+    def solve(self, goal: AbstractObjective) -> Optimum:
+        if not isinstance(goal, FinalRisk):
+            return self._minimise([goal] * len(self._problems), self._candidates)
+        depths = [
+            max(1e-20 if is_double() else 1e-8, 1e4 * p.loss.resolution) for p in self._problems
+        ]
+        floors = np.log(np.maximum(self.initial_risks * depths, 1e-300))
+        landscape = self._landscape([FinalRisk(floor - 0.01) for floor in floors])
+        candidates, each = self._candidates, landscape.each(self._candidates)
+        if not np.all(each <= floors[:, None], axis=0).any():
+            optimum = self._descend(landscape, candidates, each)
+            if np.any(landscape.each(optimum.point[None])[:, 0] > floors):
+                return optimum
+            candidates = np.vstack([candidates, optimum.point])
+        # Below the floors, risks cannot be told apart, but the times to get there can.
+        goals = [TimeToTarget(as_floats(floor)) for floor in floors]
+        return self._minimise(goals, candidates)._replace(at_floor=True)
 
-    def report(self, at_floor: bool, ranges: bool) -> Tuned:
-        landscape, space, (point, converged) = self._landscape, self._space, self._found
+    def report(self, optimum: Optimum, ranges: bool) -> Tuned:
+        landscape, point, converged, history, at_floor = optimum
+        space, goal = self._space, landscape.objective
         at_low, at_high = point - space.low < _ON_BOUND, space.high - point < _ON_BOUND
         snapped = np.where(at_low, space.low, np.where(at_high, space.high, point))
         point = snapped if np.isfinite(landscape.scores(snapped[None])[0]) else point
         each = landscape.each(point[None], precise=True)
-        value = float(landscape.objective.value(landscape.combined(each))[0])
+        value = float(goal.value(landscape.combined(each))[0])
         on_bound = tuple(
             field.name
             for field, part in space.slices().items()
             if np.any(space.bounded[field.name] & [at_low[part].any(), at_high[part].any()])
         )
-        times = (
-            self._landscape.times if isinstance(landscape.objective, TestRisk) else [self._horizon]
-        )
-        curves, stop_time = self._curves(point, times), self._horizon
-        status = next((curve.status for curve in curves if not curve.ok), Status.ok)
-        if isinstance(landscape.objective, TestRisk):
-            stop_time = float(
-                times[landscape.combined(np.log(np.array([c.test_risk for c in curves]))).argmin()]
-            )
+        status, stop_time = self._ending(landscape, point)
 
-        objective, notes = (
-            landscape.objective.description,
-            ["converged" if converged else "not converged"],
-        )
+        notes = ["converged" if converged else "not converged"]
         if on_bound:
             notes.append(f"on a bound: {', '.join(on_bound)}")
         if at_floor:
-            objective = "time to reach the floor of accuracy"
             notes.append("the final risk reaches the floor of accuracy, so that time was minimised")
-        if isinstance(landscape.objective, TimeToTarget) and each.max() > np.log(self._horizon):
+        if isinstance(goal, TimeToTarget) and each.max() > np.log(self._horizon):
             value, converged, ranges = np.inf, False, False
             notes[0] = "no setting reaches the target within the horizon; this one comes closest"
         if status != Status.ok:
@@ -119,8 +110,8 @@ class Tuner:
         return Tuned(
             rule=self._rule_at(point),
             value=value,
-            objective=objective,
-            history=landscape.objective.value(np.array(self._history)),
+            objective="time to reach the floor of accuracy" if at_floor else goal.description,
+            history=goal.value(np.array(history)),
             converged=converged,
             on_bound=on_bound,
             at_floor=at_floor,
@@ -131,31 +122,67 @@ class Tuner:
             _around=(landscape, space, point),
         )
 
-    def _aim(self, goals: list[AbstractObjective]) -> None:
-        self._landscape = Landscape(
+    def _minimise(self, goals: Sequence[AbstractObjective], candidates: np.ndarray) -> Optimum:
+        landscape = self._landscape(goals)
+        return self._descend(landscape, candidates, landscape.each(candidates))
+
+    def _descend(self, landscape: Landscape, candidates: np.ndarray, each: np.ndarray) -> Optimum:
+        """Search from the best few candidates, given each one's score on each problem."""
+        scores, goal, history = landscape.combined(each), landscape.objective, []
+        order = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
+        if not len(order):
+            self._curves(candidates[1], [self._horizon])  # Raises if it can say why.
+            raise ValueError(
+                "Every setting tried diverges, or its objective is not finite. "
+                "Widen the bounds, unfreeze a field, or check the objective."
+            )
+        starts, unit, converged = candidates[order[:STARTS]], 1.0, False
+        if isinstance(goal, OwnObjective):  # It has no natural scale, so take the scan's.
+            unit = min(np.ptp(scores[order[:4]]), abs(scores[order[0]])) or 1.0
+        tolerance = unit * (2e-5 if is_double() else 2e-4)
+        for _ in range(2 if isinstance(goal, TimeToTarget) else 1):
+            if isinstance(goal, TimeToTarget):
+                landscape = self._focused(landscape, starts[0])
+            for softness in (0.1, 0.01, 0.001) if landscape.worst_case else (1.0,):
+                evaluate = functools.partial(self._evaluate, landscape, history, softness * unit)
+                point, converged = search(evaluate, self._space, starts, tolerance)
+                starts = point[None]
+        return Optimum(landscape, starts[0], converged, history)
+
+    def _landscape(self, goals: Sequence[AbstractObjective]) -> Landscape:
+        return Landscape(
             self._sources, self._rule, self._space.fields, goals, self._horizon, self._worst_case
         )
 
-    def _focus(self, goals: list[AbstractObjective], point: np.ndarray) -> None:
+    def _focused(self, landscape: Landscape, point: np.ndarray) -> Landscape:
         """Gather the save times around the time at which this setting reaches the target."""
-        if isinstance(goals[0], TimeToTarget):
-            times = np.exp(self._landscape.each(point[None])[:, 0])
-            self._aim(
-                [
-                    eqx.tree_at(lambda goal: goal.focus, goal, as_floats(time))
-                    for goal, time in zip(goals, times, strict=True)
-                ]
-            )
+        pairs = zip(landscape.objectives, np.exp(landscape.each(point[None])[:, 0]), strict=True)
+        return self._landscape([eqx.tree_at(lambda g: g.focus, g, as_floats(t)) for g, t in pairs])
 
     def _evaluate(
-        self, softness: float, points: np.ndarray, wanted: np.ndarray
+        self,
+        landscape: Landscape,
+        history: list[float],
+        softness: float,
+        points: np.ndarray,
+        wanted: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        scores, gradients = self._landscape.scores_and_gradients(points, wanted, softness)
-        self._history.append(min([scores.min(), *self._history[-1:]]))
-        best = self._landscape.objective.value(np.array(self._history[-1]))
+        scores, gradients = landscape.scores_and_gradients(points, wanted, softness)
+        history.append(min([scores.min(), *history[-1:]]))
+        best = landscape.objective.value(np.array(history[-1]))
         self._bar.set_postfix_str(f"best {best:.6g}", refresh=False)
         self._bar.update()
         return scores, gradients
+
+    def _ending(self, landscape: Landscape, point: np.ndarray) -> tuple[Status, float]:
+        """The first status that is not ok, and when to stop."""
+        may_stop_early = isinstance(landscape.objective, TestRisk)
+        curves = self._curves(point, landscape.times if may_stop_early else [self._horizon])
+        status = next((curve.status for curve in curves if not curve.ok), Status.ok)
+        if not may_stop_early:
+            return status, self._horizon
+        scores = landscape.combined(np.log(np.array([curve.test_risk for curve in curves])))
+        return status, float(landscape.times[scores.argmin()])
 
     def _rule_at(self, point: np.ndarray) -> AbstractRule:
         rule = with_values(self._rule, self._space.fields, point)
