@@ -30,10 +30,9 @@ def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = (
     that end as finely as the bottom. `profiles` are functions of λ, given at each mode, that will
     be summed against the result. Panels are cut until those are smooth on each.
     """
-    order = np.argsort(modes.eigenvalues, kind="stable") if profiles else None
-    modes, firsts = sort(modes)
+    modes, firsts, order = sort(modes)
     along, across = merge(modes, firsts)
-    edges = _cut(along, across, large_batch, [profile[order][firsts] for profile in profiles])
+    edges = _cut(along, across, large_batch, [profile[order[firsts]] for profile in profiles])
     parts = []
     for first, last in itertools.pairwise(edges):
         rest = across.take(slice(first, last))

@@ -75,10 +75,10 @@ def cached(problem: Problem, build: Callable[..., _T], *options: Any) -> _T:
     return result
 
 
-def sort(modes: Modes) -> tuple[Modes, np.ndarray]:
-    """The modes by increasing eigenvalue, and the index at which each distinct one begins."""
-    modes = modes.take(np.argsort(modes.eigenvalues, kind="stable"))
-    return modes, np.flatnonzero(np.diff(modes.eigenvalues, prepend=-1.0))
+def sort(modes: Modes) -> tuple[Modes, np.ndarray, np.ndarray]:
+    """The modes by increasing eigenvalue, where each distinct one begins, and where each was."""
+    modes = modes.take(order := np.argsort(modes.eigenvalues, kind="stable"))
+    return modes, np.flatnonzero(np.diff(modes.eigenvalues, prepend=-1.0)), order
 
 
 def merge(modes: Modes, firsts: np.ndarray) -> tuple[Modes, Modes]:
@@ -87,7 +87,6 @@ def merge(modes: Modes, firsts: np.ndarray) -> tuple[Modes, Modes]:
     The first axis lies along the error and gets the eigenspace's whole weight. The second holds
     the rest of the teacher.
     """
-
     if len(firsts) == len(modes.eigenvalues):
         return modes, Modes(modes.eigenvalues, *np.zeros((3, len(firsts))))
 

@@ -7,6 +7,7 @@ family says otherwise, the teacher is spread evenly over the dimensions and has 
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
@@ -149,6 +150,8 @@ def power_law(
     (eigenvalues, weights), teacher = spectra.power_law(
         density_exponent, error_exponent, _dimension(d)
     )
+    if weights is not None:  # The lowest nodes' shares can underflow in single precision.
+        weights = np.maximum(weights, jnp.finfo(jnp.result_type(float)).tiny)
     infinite = ("distance",) if d is None and total >= 1 else ()
     return Problem(loss, eigenvalues, teacher, None, noise_std, weights=weights, infinite=infinite)
 

@@ -43,11 +43,8 @@ def moments_of(rows: Whitened, start: np.ndarray) -> Moments:
     spacing = np.log1p(CLOCK_RATE * 10 / lam[0]) / (KNOTS - 1)
     decay = np.exp(-lam[:, None] * np.expm1(spacing * np.arange(KNOTS)) / CLOCK_RATE)
     decay[decay < 1e-12] = 0  # Denormal numbers would slow the products down.
-    noise, total, (fourth, with_all) = (
-        np.zeros((KNOTS, len(lam))),
-        np.zeros(KNOTS),
-        np.zeros((2, len(lam))),
-    )
+    noise, total = np.zeros((KNOTS, len(lam))), np.zeros(KNOTS)
+    fourth, with_all = np.zeros((2, len(lam)))
     chunks, group = table.chunks(start - basis.vectors @ basis.error), _COLUMNS_AT_ONCE // KNOTS
     for z, (_, final) in zip(rows, chunks, strict=True):
         squares = np.zeros((len(z), KNOTS))
