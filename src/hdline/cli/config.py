@@ -12,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from hdline.checks import POSITIVE, SEED, check_count, check_scalar
+from hdline.checks import SEED, check_count, check_scalar
 from hdline.cli.files.arrays import read_array
 from hdline.cli.files.config import KINDS, ConfigFile, Table
-from hdline.cli.files.sheets import checksum
-from hdline.problems import DataProblem
+from hdline.cli.files.reading import checksum
+from hdline.cli.times import save_times
 from hdline.problems.source import AnyProblem
-from hdline.results import steps_at
 from hdline.rules import AbstractRule
 
-MAX_POINTS = 10**5
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _DATA_FILES = ("file", "test")
 FILE_KEYS = (*_ARRAYS, *_DATA_FILES)
@@ -137,33 +135,3 @@ class Config:
         array = read_array(path, name)
         self._checksums[f"{name}_sha256"] = hashlib.sha256(array.tobytes()).hexdigest()
         return str(path), array
-
-
-def save_times(
-    problem: AnyProblem,
-    batch_size: int,
-    horizon: float | None = None,
-    steps: int | None = None,
-    epochs: float | None = None,
-    points: int = 100,
-) -> np.ndarray:
-    """Zero, then times spaced evenly in log t. At finite d they are whole steps."""
-    d, points = problem.d, check_count("points", points, MAX_POINTS)
-    if [horizon, steps, epochs].count(None) != 2:
-        raise ValueError("give either horizon (as t, in samples per dimension), steps or epochs.")
-    if epochs is not None:
-        if not isinstance(problem, DataProblem):
-            raise ValueError("epochs needs a problem of the kind 'data'.")
-        check_scalar("epochs", epochs, POSITIVE)
-        steps = max(round(epochs * problem.n / batch_size), 1)
-    if horizon is not None:
-        check_scalar("horizon", horizon, POSITIVE)
-        if d is None:
-            return np.append(0, np.geomspace(horizon, min(1e-2, 1e-3 * horizon), points)[::-1])
-        if (steps := steps_at(horizon, d, batch_size)) == 0:
-            raise ValueError(f"horizon must last at least one step, t = {batch_size / d:g}.")
-    if d is None:
-        raise ValueError("steps needs a problem with a dimension d.")
-    last = float(check_count("steps", steps))
-    first = max(1.0, min(1e-2 * d / batch_size, 1e-3 * last))
-    return np.union1d(0, np.geomspace(last, first, points).round()) * batch_size / d

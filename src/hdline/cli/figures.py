@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 
 from hdline.cli.files.examples import read_images
 from hdline.cli.files.output import Output, as_csv, as_image
-from hdline.cli.files.sheets import checksum
+from hdline.cli.files.reading import checksum
 from hdline.figures import FIGURES, table1
 
 _TABLE, _ON_DATA = "table1", "figure6"

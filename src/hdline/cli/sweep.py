@@ -2,9 +2,7 @@
 
 import io
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +10,12 @@ import xarray
 from tqdm import tqdm
 
 from hdline.cli.files.config import ConfigFile
-from hdline.cli.files.output import as_image, as_record
+from hdline.cli.files.output import Output, as_image
 from hdline.cli.sweep_config import SweepConfig
+from hdline.disk import write_whole
 from hdline.sweeps import pictures
-from hdline.sweeps.store import Store, only_writer, write_whole
+from hdline.sweeps.store import Store, only_writer
+from hdline.sweeps.sweep import Sweep
 
 _RESULTS, _RECORD = "sweep.nc", "resolved.toml"
 
@@ -44,36 +44,45 @@ def main(
         )
     settings = SweepConfig(config)
     if dry_run:
-        cells, size, seconds = settings.plan.estimate()
-        axes = " × ".join(f"{len(axis.values):,} {axis.name}" for axis in settings.plan.grid.axes)
-        print(f"cells: {cells:,} ({axes})")
-        print(f"memory: {tqdm.format_sizeof(size, 'B')} of results, and twice that while writing")
-        print(f"estimated time: {tqdm.format_interval(seconds + 1)}, not counting compilation")
+        _print_estimate(settings.plan)
         return
-
-    record, is_first = as_record(settings.record()), jax.process_index() == 0
+    names = [_RESULTS, *(f"{name}.png" for name in settings.plots)]
+    output = Output(out, names, _RECORD, settings.record(), force)
     with only_writer(out, jax.process_index()):
-        store = Store(out, record)
-        is_same = _claim(out, record, force, [f"{name}.png" for name in settings.plots])
-        if is_first and not is_same:
-            (out / _RESULTS).unlink(missing_ok=True)
-            store.clear_others()
-            write_whole(out / _RECORD, record)
-        if is_finished := is_same and (out / _RESULTS).is_file():
-            results = _finished(out / _RESULTS)
-        else:
-            results = settings.plan.run(store, progress=is_first)
-        if jax.process_count() > 1:
-            jax.distributed.shutdown()  # Waits until no process still reads the chunks.
-        if not is_first:
-            return
-        if not is_finished:
-            provenance = tomllib.loads(record.decode())["provenance"]
-            versions = "; ".join(f"{name} {v}" for name, v in provenance.items() if name != "files")
-            results.attrs |= {"config": record.decode(), "versions": versions}
-            write_whole(out / _RESULTS, results.to_netcdf(engine="scipy"))
-        store.clear()
-        _report(results, settings, out)
+        output.refuse_to_overwrite()  # Another sweep may have ended since the first look.
+        if (results := _run(settings.plan, output)) is not None:
+            _report(results, settings, out)
+
+
+def _print_estimate(plan: Sweep) -> None:
+    cells, size, seconds = plan.estimate()
+    axes = " × ".join(f"{len(axis.values):,} {axis.name}" for axis in plan.grid.axes)
+    print(f"cells: {cells:,} ({axes})")
+    print(f"memory: {tqdm.format_sizeof(size, 'B')} of results, and twice that while writing")
+    print(f"estimated time: {tqdm.format_interval(seconds + 1)}, not counting compilation")
+
+
+def _run(plan: Sweep, output: Output) -> xarray.Dataset | None:
+    """Start, resume or reread the sweep. Only the first process gets the results."""
+    out, record, is_first = output.folder, output.record, jax.process_index() == 0
+    store, is_repeat = Store(out, record), output.is_repeat
+    if is_first and not is_repeat:
+        (out / _RESULTS).unlink(missing_ok=True)
+        store.clear_others()
+        write_whole(out, {_RECORD: record})
+    is_finished = is_repeat and (out / _RESULTS).is_file()
+    results = _finished(out / _RESULTS) if is_finished else plan.run(store, progress=is_first)
+    if jax.process_count() > 1:
+        jax.distributed.shutdown()  # Waits until no process still reads the chunks.
+    if not is_first:
+        return None
+    if not is_finished:
+        provenance = tomllib.loads(record.decode())["provenance"]
+        versions = "; ".join(f"{name} {v}" for name, v in provenance.items() if name != "files")
+        results.attrs |= {"config": record.decode(), "versions": versions}
+        write_whole(out, {_RESULTS: results.to_netcdf(engine="scipy")})
+    store.clear()
+    return results
 
 
 def _finished(path: Path) -> xarray.Dataset:
@@ -81,42 +90,6 @@ def _finished(path: Path) -> xarray.Dataset:
         return xarray.load_dataset(io.BytesIO(path.read_bytes()), engine="scipy")
     except (ValueError, TypeError, IndexError):
         raise ValueError(f"{path} is damaged. Pass --force to make it again.") from None
-
-
-def _claim(out: Path, record: bytes, force: bool, pictures: list[str]) -> bool:
-    """Whether the folder holds this same sweep. Another is refused, unless it is forced out."""
-    before = (out / _RECORD).read_bytes() if (out / _RECORD).is_file() else None
-    if before == record or force:
-        return not force
-    advice = "Choose another --out, or pass --force to start again."
-    if before is not None:
-        old, new = (dict(_entries(tomllib.loads(text.decode()))) for text in (before, record))
-        changed = [_plainly(key) for key in {**old, **new} if old.get(key) != new.get(key)]
-        raise ValueError(
-            f"{out} holds another run: {', '.join(changed[:4]) or _RECORD} changed. {advice}"
-        )
-    for name in (_RESULTS, *pictures):
-        if (out / name).exists():
-            raise ValueError(f"{out} holds {name} from another run. {advice}")
-    return False
-
-
-def _entries(table: Mapping[str, Any], prefix: str = "") -> Any:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _entries(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, repr(value)
-
-
-def _plainly(key: str) -> str:
-    if key.startswith("provenance.files."):
-        return f"the data file {key.removeprefix('provenance.files.')}"
-    return (
-        key.replace("provenance.", "the version of ")
-        if "provenance." in key
-        else f"the config's {key}"
-    )
 
 
 def _report(results: xarray.Dataset, settings: SweepConfig, out: Path) -> None:
@@ -132,7 +105,7 @@ def _report(results: xarray.Dataset, settings: SweepConfig, out: Path) -> None:
         except ValueError as error:  # The results are safe, and worth more than a picture.
             print(f"no {name}.png: {error}")
             continue
-        write_whole(out / f"{name}.png", as_image(figure))
+        write_whole(out, {f"{name}.png": as_image(figure)})
         written.append(f"{name}.png")
         print(finding, end="\n" * bool(finding))
     print(f"wrote {', '.join(written)} in {out}")

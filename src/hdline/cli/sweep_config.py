@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from hdline.checks import FINITE, POSITIVE, check_count, check_scalar
-from hdline.cli.config import FILE_KEYS, MAX_POINTS, Config, Sgd
+from hdline.cli.config import FILE_KEYS, Config, Sgd
 from hdline.cli.files.config import KINDS, ConfigFile, Table, checked
 from hdline.cli.files.names import reject_unknown
-from hdline.cli.files.sheets import checksum
+from hdline.cli.files.reading import checksum
+from hdline.cli.times import shared_times
 from hdline.rules import AbstractRule
 from hdline.sweeps.cells import Units
 from hdline.sweeps.grid import MAX_CELLS, Grid
@@ -28,15 +29,10 @@ class SweepConfig:
         if not any(map(table.get, ("axes", "problems", "rules"))):
             raise ValueError("A sweep needs a [sweep.axes] table, such as d = [100, 1000].")
         self._axes = dict(_axes(table.get("axes", {})))
-        mode, sgd = (
-            str(table.get("mode", "predict")).lower(),
-            config.build("sgd", Sgd, config.tables.get("sgd", {})),
-        )
-        problem, rule = (
-            self._each(family, make)
-            for family, make in (("problem", self._problem), ("rule", self._rule))
-        )
-        times, time_unit = config.build("time", _times, config.tables.get("time", {}))
+        mode = str(table.get("mode", "predict")).lower()
+        sgd = config.build("sgd", Sgd, config.tables.get("sgd", {}))
+        problem, rule = self._each("problem", self._problem), self._each("rule", self._rule)
+        times, time_unit = config.build("time", shared_times, config.tables.get("time", {}))
         options: dict[str, Any] = {}
         if mode == "simulate":
             options = {"key": jax.random.key(np.uint32(sgd.seed)), "runs": sgd.runs}
@@ -154,18 +150,3 @@ def _spread(name: str, table: Mapping[str, Any]) -> list[Any]:
     if name.removeprefix("problem.") in _WHOLE:
         return list(dict.fromkeys(map(round, values)))
     return [float(f"{value:.14g}") for value in values]  # So that 0.3 is selected as 0.3.
-
-
-def _times(
-    horizon: float | None = None, steps: int | None = None, epochs: None = None, points: int = 100
-) -> tuple[np.ndarray, str]:
-    """Zero, then times spaced evenly in their logarithm, which every cell shares."""
-    points = check_count("points", points, MAX_POINTS)
-    if (horizon is None) == (steps is None) or epochs is not None:
-        raise ValueError("a sweep needs either horizon (as t, in samples per dimension) or steps.")
-    if horizon is None:
-        return np.union1d(
-            0, np.geomspace(float(check_count("steps", steps)), 1, points).round()
-        ), "steps"
-    check_scalar("horizon", horizon, POSITIVE)
-    return np.union1d(0, np.geomspace(horizon, min(1e-2, 1e-3 * horizon), points)), "t"

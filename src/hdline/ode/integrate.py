@@ -60,6 +60,7 @@ def solve_ode(
     control: Any = controller()
     if stops is not None or steps_to is not None:
         control = diffrax.ClipStepSizeController(control, step_ts=steps_to, jump_ts=stops)
+    adjoint = method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(_derivative),
         Controlled(method.solver or Rodas(), method.rtol),
@@ -75,9 +76,7 @@ def solve_ode(
             ]
         ),
         stepsize_controller=control,
-        adjoint=_OneKernel()
-        if may_fuse()
-        else method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS),
+        adjoint=_OneKernel() if may_fuse() else adjoint,
         event=diffrax.Event(_must_stop),
         max_steps=_MAX_STEPS if method.solver is None else _MAX_STEPS_OF_OTHER_SOLVERS,
         throw=False,

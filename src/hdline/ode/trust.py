@@ -84,9 +84,8 @@ def is_doubtful(system: System, start: Symptoms, now: Symptoms) -> Bool[Array, "
     laws += [_TOP_HEAVY] if ("ee", 3) in system.keys else []
     doubtful = _starts_on_a_saddle(system, features["rank"])
     for factor, exponents in laws:
-        doubtful |= sum(p * jnp.log(features[name]) for name, p in exponents.items()) > -math.log(
-            factor
-        )
+        log_product = sum(p * jnp.log(features[name]) for name, p in exponents.items())
+        doubtful |= log_product > -math.log(factor)
     return doubtful
 
 

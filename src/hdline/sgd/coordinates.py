@@ -40,7 +40,7 @@ def coordinates_of(problem: Problem) -> Coordinates:
 
 
 def _reduce(modes: Modes) -> Coordinates:
-    ordered, firsts = sort(modes)
+    ordered, firsts, _ = sort(modes)
     sizes = np.diff(firsts, append=len(modes.eigenvalues))
     large = sizes >= _SMALLEST_REDUCED
     if large.any():

@@ -1,14 +1,51 @@
-"""A short description of a sweep's inputs, which changes when its results would."""
+"""Short descriptions of a sweep's inputs, which change when its results would."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from hdline.losses import AbstractLoss
+from hdline.observables import Gaussian, Observables, Setting
 from hdline.problems import DataProblem
+from hdline.results import Curve, Status
+from hdline.rules import AbstractRule
+from hdline.rules.base import decide
+from hdline.sweeps.grid import Grid, Group
+from hdline.tuning.objectives import POINTS
+
+
+class WatchedGrid(Grid):
+    """Remembers what each group was built from, since the caller's functions may be edited."""
+
+    @functools.cached_property
+    def _digests(self) -> dict[int, int]:
+        return {}
+
+    def build(self, group: int) -> Group:
+        built = super().build(group)
+        facts = traits(built), _training_code(built.problem.loss, built.rule)
+        self._digests[group] = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7])
+        return built
+
+    def digests(self, cells: np.ndarray) -> np.ndarray:
+        """A number for each cell, which is zero if it cannot be built."""
+        groups, index = np.unique(cells // self.group_size, return_inverse=True)
+        for group in groups:
+            if group not in self._digests:
+                try:
+                    self.build(group)
+                except (OSError, MemoryError):
+                    raise
+                except Exception:
+                    self._digests[group] = 0
+        return np.array([self._digests[group] for group in groups], np.int64)[index]
 
 
 def traits(thing: Any) -> Any:
@@ -36,3 +73,37 @@ def traits(thing: Any) -> Any:
     if hasattr(thing, "dtype"):
         return np.asarray(thing).tolist()
     return getattr(thing, "__qualname__", type(thing).__name__) if callable(thing) else thing
+
+
+def objective_code(objective: Callable[[Curve], Any]) -> str:
+    def score(values: jax.Array) -> Any:
+        curves = dict.fromkeys((field.name for field in dataclasses.fields(Curve)), values)
+        return objective(Curve(**curves | {"statistics": {}, "modes": None, "status": Status.ok}))  # pyright: ignore[reportArgumentType]
+
+    return _code(jax.jit(score), jnp.ones(POINTS + 1))
+
+
+def _training_code(loss: AbstractLoss, rule: AbstractRule) -> str:
+    arrays, static = eqx.partition((loss, rule), eqx.is_array)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arrays, jnp.ones(())))
+    leaves, structure = jax.tree.flatten((shapes, static))
+    return _code_for(tuple(leaves), structure)
+
+
+@functools.lru_cache(64)
+def _code_for(leaves: tuple[Any, ...], structure: Any) -> str:
+    shapes, static = jax.tree.unflatten(structure, leaves)
+
+    def step(arrays: Any, x: jax.Array) -> Any:
+        loss, rule = eqx.combine(arrays, static)
+        obs = Observables(Setting(loss, x, x, x, x, x, x, False, ()), lambda *_: x, x)
+        law = Gaussian(x, x, x, x, x)
+        means = loss.risk(law), loss.fisher(law), loss.slope(x, x, x, x)
+        return means, decide(rule, rule.init(), None, obs, x, x)
+
+    return _code(jax.jit(step), *shapes)
+
+
+def _code(function: Any, *arguments: Any) -> str:
+    """What a JAX function computes, with the values of everything that it closes over."""
+    return hashlib.sha256(function.lower(*arguments).as_text().encode()).hexdigest()

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -108,12 +108,8 @@ class Grid:
         context = {"problem": problem, "batch_size": batch_size, "d": problem.d}
         rule = _apply(rule, self._owned_by("rule", choices), context)
         check_type("rule", rule, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
-        return Group(
-            problem,
-            rule,
-            batch_size,
-            choices["seed"] if self._owners.get("seed") == "seed" else None,
-        )
+        seed = choices["seed"] if self._owners.get("seed") == "seed" else None
+        return Group(problem, rule, batch_size, seed)
 
     def setting_values(self, rule: AbstractRule, cells: np.ndarray) -> dict[str, np.ndarray]:
         """For these cells of one group, the value of each swept field that the rule has."""
@@ -124,17 +120,14 @@ class Grid:
         return {name: numbers[i] for name, numbers, i in swept if name in _fields(rule)}
 
     def _indices(self, group: int) -> list[int]:
-        return list(
-            map(int, np.unravel_index(group, [1, *(len(a.values) for a in self.outer)])[1:])
-        )
+        shape = [1, *(len(axis.values) for axis in self.outer)]
+        return list(map(int, np.unravel_index(group, shape)[1:]))
 
     def _make(self, indices: tuple[tuple[str, int], ...]) -> AnyProblem:
         axes = {axis.name: axis.values for axis in self.outer}
         choices = {name: axes[name][i] for name, i in indices}
-        given, values = (
-            choices.get("problem", self._problems[0]),
-            self._owned_by("problem", choices),
-        )
+        given = choices.get("problem", self._problems[0])
+        values = self._owned_by("problem", choices)
         problem = _apply(given, values, {})
         check_problem(problem)
         # What a function does not take is set on the problem that it gives.
@@ -186,11 +179,9 @@ class Grid:
 
 def with_fields(module: Any, values: Mapping[str, Any]) -> Any:
     getters = list(map(operator.attrgetter, values))
-    return (
-        eqx.tree_at(lambda m: [get(m) for get in getters], module, list(values.values()))
-        if values
-        else module
-    )
+    if not getters:
+        return module
+    return eqx.tree_at(lambda m: [get(m) for get in getters], module, list(values.values()))
 
 
 def _axis(name: str, values: Any) -> Axis:
@@ -243,10 +234,8 @@ def _apply(thing: Any, values: Mapping[str, Any], context: Mapping[str, Any]) ->
     """Call a function with the values that it takes, or put them in a module's fields."""
     names = _names(thing)
     if _is_recipe(thing):
-        make: Callable[..., Any] = thing
-        return make(
-            **{name: value for name, value in {**context, **values}.items() if name in names}
-        )
+        offered = {**context, **values}
+        return thing(**{name: value for name, value in offered.items() if name in names})
     check_type("loss", values.get("loss", LeastSquares()), AbstractLoss, "hd.LeastSquares()")
     chosen = {n: v if n == "loss" else as_floats(v, n) for n, v in values.items() if n in names}
     return with_fields(thing, chosen)

@@ -127,9 +127,8 @@ def _reduced(
     results: xarray.Dataset, most: int, least: int = 1, keep: tuple[str, ...] = ()
 ) -> tuple[xarray.Dataset, list[str], str]:
     axes = [str(name) for name in results["status"].dims if name not in ("run", *keep)]
-    drawn = sorted(axes, key=lambda name: (results.sizes[name] == 1, name in ("problem", "rule")))[
-        :most
-    ]
+    axes.sort(key=lambda name: (results.sizes[name] == 1, name in ("problem", "rule")))
+    drawn = axes[:most]
     if len(drawn) < least:
         raise ValueError(f"it needs {least} axes.")
     held = {name: results.sizes[name] // 2 for name in axes if name not in drawn}

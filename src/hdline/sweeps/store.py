@@ -3,32 +3,16 @@
 import contextlib
 import hashlib
 import io
-import os
 import shutil
-import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 import numpy as np
 
+from hdline.disk import write_whole
 from hdline.sweeps.cells import Outcome
-
-
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """The file appears complete or not at all, whatever stops the process or the machine."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -46,31 +30,37 @@ def only_writer(folder: Path, process: int) -> Iterator[None]:
 
 
 class Store:
-    """Each sweep's chunks lie in a folder named by its fingerprint, so two can never be mixed."""
+    """Each sweep's chunks lie in a folder named by its fingerprint, so two can never be mixed.
 
-    def __init__(self, folder: Path, fingerprint: bytes) -> None:
+    `digests` tells what some cells are built from, where the fingerprint cannot cover that.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        fingerprint: bytes,
+        digests: Callable[[np.ndarray], np.ndarray] = np.zeros_like,
+    ) -> None:
         name = hashlib.sha256(fingerprint).hexdigest()[:16]
-        self._folder, self._read = folder / f"chunks-{name}", set[Path]()
+        self._folder, self._read, self._digests = folder / f"chunks-{name}", set[Path](), digests
 
-    def others(self) -> list[Path]:
-        return [
-            path
-            for path in self._folder.parent.glob("chunks-" + "[0-9a-f]" * 16)
-            if path != self._folder
-        ]
+    def refuse_others(self) -> None:
+        if self._others():
+            raise self._clash()
 
     def save(self, outcome: Outcome) -> None:
-        content, path = io.BytesIO(), self._folder / f"{outcome.cells[0]}-{len(outcome.cells)}.npz"
-        np.savez(
-            content, allow_pickle=False, cells=outcome.cells, error=outcome.error, **outcome.values
-        )
-        self._folder.mkdir(exist_ok=True)
-        write_whole(path, content.getbuffer())
-        self._read.add(path)
+        (cells, values, error), content = outcome, io.BytesIO()
+        arrays = {"cells": cells, "error": error, "digests": self._digests(cells), **values}
+        np.savez(content, allow_pickle=False, **arrays)
+        name = f"{cells[0]}-{len(cells)}.npz"
+        write_whole(self._folder, {name: content.getbuffer()})
+        self._read.add(self._folder / name)
 
     def unread(self) -> Iterator[Outcome]:
         """A damaged file is deleted, so that its cells are computed again."""
-        for path in set(self._folder.glob("*.npz")) - self._read:
+        # In the order of their cells, so that each problem is built once to check them.
+        paths = set(self._folder.glob("*.npz")) - self._read
+        for path in sorted(paths, key=lambda path: path.name.partition("-")[0].zfill(9)):
             try:
                 with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                     values = dict(arrays)
@@ -79,11 +69,22 @@ class Store:
                 continue
             self._read.add(path)
             cells, error = values.pop("cells"), str(values.pop("error"))
+            if not np.array_equal(values.pop("digests"), self._digests(cells)):
+                raise self._clash()
             yield Outcome(cells, values, error)
 
     def clear_others(self) -> None:
-        for path in self.others():
+        for path in self._others():
             shutil.rmtree(path)
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _others(self) -> set[Path]:
+        return set(self._folder.parent.glob("chunks-" + "[0-9a-f]" * 16)) - {self._folder}
+
+    def _clash(self) -> ValueError:
+        return ValueError(
+            f"{self._folder.parent} holds chunks of a different sweep: an argument has changed, "
+            "or what one of the functions computes. Choose another folder."
+        )

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,8 +20,9 @@ from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
-from hdline.sweeps.cells import Outcome, Units, batches
-from hdline.sweeps.fingerprint import traits
+from hdline.sweeps.cells import Batch, Outcome, Units, batches
+from hdline.sweeps.costs import Costs
+from hdline.sweeps.fingerprint import WatchedGrid, objective_code, traits
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor
 from hdline.sweeps.simulating import Simulator
@@ -33,7 +35,9 @@ _OPTIONS = {
     "simulate": ("key", "runs"),
     "tune": ("objective", "target", "frozen", "bounds"),
 }
-_CELLS_PER_PAGE, _SAMPLED_GROUPS, _SAMPLED_STEPS = 1024, 4, 4096
+_SAMPLED_GROUPS, _SAMPLED_STEPS = 4, 4096
+
+Engine = Predictor | Simulator | Optimiser
 
 
 def sweep(
@@ -74,14 +78,14 @@ def sweep(
     Returns:
         The curves, `status` and `ok` over the axes, any runs, and time.
     """
-    units = Units(time_unit, step_size_unit)
-    plan = Sweep(Grid(problem, rule, axes or {}, batch_size), times, mode, units, options)
+    units, inputs = Units(time_unit, step_size_unit), (problem, rule, axes or {}, batch_size)
     if folder is None:
-        return plan.run(None, progress)
+        return Sweep(Grid(*inputs), times, mode, units, options).run(None, progress)
+    grid = WatchedGrid(*inputs)
+    plan = Sweep(grid, times, mode, units, options)
     with only_writer(Path(folder), jax.process_index()):
-        store = Store(Path(folder), plan.fingerprint())
-        if store.others():
-            raise ValueError(f"{folder} holds chunks of a different sweep. Choose another folder.")
+        store = Store(Path(folder), plan.fingerprint(), grid.digests)
+        store.refuse_others()
         return plan.run(store, progress)
 
 
@@ -119,44 +123,30 @@ class Sweep:
         check_count("cells × runs × save times", self._saved, MAX_SAVED_VALUES)
         frozen = options.get("frozen", ())
         self._frozen = [frozen] if isinstance(frozen, str) else list(frozen)
-        for name in {*self._frozen, *(options.get("bounds") or ())} - grid.rule_fields:
-            if (
-                grid.rule_fields
-            ):  # Else a function builds the rules, whose fields are not known yet.
-                raise ValueError(f"The rule has no field {name!r}.")
-        self._costs = self._expected_costs()
+        unknown = {*self._frozen, *(options.get("bounds") or ())} - grid.rule_fields
+        # If a function builds the rules, their fields are not known yet.
+        if unknown and grid.rule_fields:
+            raise ValueError(f"The rule has no field {unknown.pop()!r}.")
+        self._costs = Costs(grid, mode, self._times[-1], units.time)
 
     def run(self, store: Store | None, progress: bool) -> xarray.Dataset:
         table = Table(self.grid, self._times, self._units.time, self._runs)
         for outcome in store.unread() if store else ():
             table.add(outcome)
-        cells = self._cells_in_order(
-            *((jax.process_index(), jax.process_count()) if store else (0, 1))
-        )
-        total, cells = self._cost(cells), cells[~table.done[cells]]
-        options = {
-            "desc": "sweeping",
-            "leave": False,
-            "bar_format": PROGRESS_FORMAT,
-            "smoothing": 0.02,
-        }
-        # A log needs few lines.
-        options["mininterval"] = options["delay"] = 0.1 if sys.stderr.isatty() else 10
-        with tqdm(
-            total=total * (1 + 1e-9),
-            initial=total - self._cost(cells),
-            disable=not progress,
-            **options,
-        ) as bar:
+        costs = self._costs
+        process, processes = (jax.process_index(), jax.process_count()) if store else (0, 1)
+        share = costs.share(process, processes)
+        cells = share[~table.done[share]]
+        with _progress_bar(costs.of(share), costs.of(cells), progress) as bar:
             work = batches(self.grid, cells, self._times, self._units)
-            engine = self._engine(lambda cells, share: bar.update(share * self._cost(cells)))
+            engine = self._engine(lambda cells, part: bar.update(part * costs.of(cells)))
             with contextlib.closing(engine.run(work)) as outcomes:
                 for outcome in outcomes:
                     if store:
                         store.save(outcome)
                     table.add(outcome)
                     if self._mode != "simulate" or outcome.error:
-                        bar.update(self._cost(outcome.cells))
+                        bar.update(costs.of(outcome.cells))
         while store and not table.done.all():  # Other processes are still at work.
             time.sleep(0.2)
             for outcome in store.unread():
@@ -165,93 +155,62 @@ class Sweep:
 
     def estimate(self) -> Estimate:
         """Time the first cells of a few groups, once compiled, and scale that up."""
-        grid, engine, rates = self.grid, self._engine(lambda *_: None), []
-        order, errors = np.argsort(self._costs, kind="stable"), []
+        grid, costs, engine = self.grid, self._costs.by_group, self._engine(lambda *_: None)
         sampled = np.unique(np.linspace(0, grid.groups - 1, _SAMPLED_GROUPS).astype(int))
-        count = min(grid.group_size, 1 if self._mode == "tune" else 64)
-        for group in order[sampled]:
+        count, timings, errors = min(grid.group_size, 1 if self._mode == "tune" else 64), [], []
+        for group in np.argsort(costs, kind="stable")[sampled]:
             began, cells = time.perf_counter(), group * grid.group_size + np.arange(count)
             for batch in batches(grid, cells, self._times, self._units):
                 if isinstance(batch, Outcome):
                     errors.append(batch.error)
-                else:
-                    building = time.perf_counter() - began
-                    steps = max(batch.times[-1] * (batch.problem.d or 1) / batch.batch_size, 1)
-                    share = min(_SAMPLED_STEPS / steps, 1) if self._mode == "simulate" else 1
-                    for _ in range(2):
-                        began = time.perf_counter()
-                        list(engine.run([batch._replace(times=share * batch.times)]))
-                    running = (time.perf_counter() - began) / share * grid.group_size / count
-                    rates.append((self._costs[group], building + running))
-        if not rates:
+                    continue
+                building = time.perf_counter() - began
+                running = self._seconds_for(engine, batch) * grid.group_size / count
+                timings.append((costs[group], building + running))
+        if not timings:
             raise ValueError(f"None of the cells tried could be built. {errors[0]}")
-        costs, seconds = np.transpose(rates)
-        each = (
-            np.interp(self._costs, costs, seconds)
-            if np.ptp(costs)
-            else np.full(grid.groups, seconds.mean())
-        )
-        return Estimate(grid.size, self._result_bytes, float(each.sum()) / jax.process_count())
+        known, seconds = np.transpose(timings)
+        each = np.interp(costs, known, seconds).mean() if np.ptp(known) else seconds.mean()
+        result_bytes = self._saved * 7 * (8 if is_double() else 4)
+        return Estimate(grid.size, result_bytes, float(each) * grid.groups / jax.process_count())
 
     def fingerprint(self) -> bytes:
-        """Tells sweeps apart. A function is known by what it builds for three of the groups."""
-        grid, key = self.grid, jax.random.bits(self._key, (2,))
+        """Tells sweeps apart, except by what their functions build. `WatchedGrid` sees to that."""
+        grid, options = self.grid, {**self._options, "key": jax.random.bits(self._key, (2,))}
+        if callable(objective := options.get("objective")):
+            options["objective"] = objective_code(objective)
         facts = [FORMAT_VERSION, self._mode, self._units, is_double(), self._times, grid.inputs]
-        facts += [sorted({**self._options, "key": key}.items()), grid.axes]
-        for group in sorted({0, grid.groups // 2, grid.groups - 1}):
-            with contextlib.suppress(Exception):  # The cells will be invalid, and say why.
-                facts.append(traits(grid.build(group)))
-        return repr(traits(facts)).encode()
+        return repr(traits([*facts, sorted(options.items()), grid.axes])).encode()
 
-    @property
-    def _result_bytes(self) -> int:
-        return self._saved * 7 * (8 if is_double() else 4)
+    def _seconds_for(self, engine: Engine, batch: Batch) -> float:
+        """A simulation is timed over its first steps only."""
+        steps = max(batch.times[-1] * (batch.problem.d or 1) / batch.batch_size, 1)
+        share = min(_SAMPLED_STEPS / steps, 1) if self._mode == "simulate" else 1
+        work = [batch._replace(times=share * batch.times)]
+        compiling, compiled = timeit.repeat(lambda: list(engine.run(work)), number=1, repeat=2)
+        return min(compiling, compiled) / share
 
-    def _engine(self, report: Any) -> Predictor | Simulator | Optimiser:
+    def _engine(self, report: Any) -> Engine:
         if self._mode == "predict":
             return Predictor(self.grid.size, self.grid.group_size, self._rtol)
         if self._mode == "simulate":
             return Simulator(self.grid.group_size, self._key, self._runs or 1, report)
         return Optimiser([*self.grid.swept_fields, *self._frozen], self._options)
 
-    def _expected_costs(self) -> np.ndarray:
-        """Of one cell in each group, up to a factor. Only d and the batch size are known so far."""
-        outer = self.grid.outer
-        named = {
-            axis.name.removeprefix("problem."): axis.labels.reshape(
-                [-1 if a is axis else 1 for a in outer]
-            )
-            for axis in outer
-            if axis.labels.dtype.kind in "iuf"
-        }
-        d, batch = (
-            np.nan_to_num(named.get(name, 1.0), nan=1, posinf=1).clip(1)
-            for name in ("d", "batch_size")
-        )
-        steps = self._times[-1] * (1.0 if self._units.time == "steps" else d / batch)
-        cost = (
-            (steps + 1) * (d + batch)
-            if self._mode == "simulate"
-            else 1 + np.minimum(steps / 1024, 1)
-        )
-        return np.broadcast_to(cost, [len(axis.values) for axis in outer]).ravel()
 
-    def _cost(self, cells: np.ndarray) -> float:
-        return float(self._costs[cells // self.grid.group_size].sum())
-
-    def _cells_in_order(self, process: int, processes: int) -> np.ndarray:
-        """This process's cells, by cost, so that those that run together end together."""
-        size = self.grid.group_size
-        # Groups that share a problem stay together, so that it is built once.
-        costs = self._costs.reshape(-1, self.grid.groups_per_problem)
-        groups = (
-            np.arange(costs.size)
-            .reshape(costs.shape)[np.argsort(-costs.max(axis=1), kind="stable")]
-            .ravel()
-        )
-        cells = (groups[:, None] * size + np.arange(size)).ravel()
-        page = 1 if self._mode == "tune" else min(size, _CELLS_PER_PAGE)
-        return cells[np.arange(len(cells)) // page % processes == process]
+def _progress_bar(total: float, left: float, is_shown: bool) -> tqdm:
+    interval = 0.1 if sys.stderr.isatty() else 10  # A log needs few lines.
+    return tqdm(
+        desc="sweeping",
+        total=total * (1 + 1e-9),
+        initial=total - left,
+        disable=not is_shown,
+        leave=False,
+        bar_format=PROGRESS_FORMAT,
+        smoothing=0.02,
+        mininterval=interval,
+        delay=interval,
+    )
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hdline.cli.files.sheets import MAYBE_THOUSANDS, reading
+from hdline.cli.files.numerals import doubtful_mark
+from hdline.cli.files.reading import LINES_ABOVE, reading
 
 _HEADINGS = {
     "eigenvalues": ("eigenvalues", "eigenvalue", "lambda", "λ"),
@@ -41,7 +42,7 @@ def _read_npy(path: Path) -> np.ndarray:
 
 
 def _read_table(path: Path, name: str) -> np.ndarray:
-    rows = _split(path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-"))
+    rows, separator = _split(path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-"))
     first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), len(rows))
     # Anything may stand above the data, but the heading that names a column is nearest to it.
     for i in reversed(range(first)):
@@ -53,39 +54,34 @@ def _read_table(path: Path, name: str) -> np.ndarray:
                 raise ValueError(
                     f"line {line} must have one column headed {name!r}, but it has {cells}."
                 )
-            return _column(rows[i + 1 :], columns[0], len(cells))
+            return _numbers(rows[i + 1 :], len(cells), columns, list(named), separator)
     if first == len(rows):
         raise ValueError("there is no row of numbers.")
-    width, below = len(rows[first][1]), [cells[0] for _, cells in rows[first + 1 :]]
-    if rows[first][1] == ["0"] and below and all(re.search("[.e]", cell) for cell in below):
-        print(
-            f"read the 0 at the top of {path.name} as a value. "
-            "If pandas put it there as a heading, remove it"
-        )
-    columns = range(width)
-    filled = [j for j in columns if any(row[j : j + 1] != [""] for _, row in rows[first:])]
-    return np.stack([_column(_data_below(rows, first), j, width) for j in filled], axis=1)
+    _refuse_numbered_headings(rows[first:])
+    width = len(rows[first][1])
+    filled = [j for j in range(width) if any(row[j : j + 1] != [""] for _, row in rows[first:])]
+    return _numbers(_data_below(rows, first), width, filled, filled, separator)
 
 
-def _split(text: str) -> list[Row]:
-    """The non-empty rows, split at the separator that the last of them uses."""
+def _split(text: str) -> tuple[list[Row], str]:
+    """The non-empty rows, split at the separator that the last of them uses; and that separator."""
     lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;"')]
-    data = [line for _, line in lines if not _COMMENT.match(line)] or [""]
-    separator = next((mark for mark in "\t;|," if mark in data[-1]), " ")
-    if separator == "," and any(_role(line) for line in data):
-        separator = ";"  # Below a heading that stands alone, a comma is a decimal mark.
+    last = next((line for _, line in reversed(lines) if not _COMMENT.match(line)), "")
+    separator = next((mark for mark in "\t;|," if mark in last), " ")
+    if separator == "," and any(_role(line) for _, line in lines[:LINES_ABOVE]):
+        separator = "\t"  # Below a heading that stands alone, a comma is a decimal mark.
+    dialect = csv.reader((), delimiter=separator, skipinitialspace=separator != "\t").dialect
     rows = []
     for number, line in lines:
-        is_comment = _COMMENT.match(line)
-        bare = line.lstrip("# " if is_comment else " ")
-        cells = next(csv.reader([bare], delimiter=separator, skipinitialspace=separator != "\t"))
-        cells = [cell.strip() for cell in cells]
+        is_comment = "#" in line and _COMMENT.match(line)
+        cells = next(csv.reader([line.lstrip("# " if is_comment else " ")], dialect))
+        cells = list(map(str.strip, cells))
         while cells and not cells[-1]:
             cells.pop()
         # numpy.savetxt writes its heading as a comment.
         if not is_comment or (cells and all(map(_role, cells))):
             rows.append((number, cells))
-    return rows
+    return rows, separator
 
 
 def _role(heading: str) -> str | None:
@@ -105,23 +101,37 @@ def _data_below(rows: list[Row], first: int) -> list[Row]:
     return rows[first:]
 
 
-def _column(rows: list[Row], column: int, width: int) -> np.ndarray:
-    cells = []
+def _refuse_numbered_headings(rows: list[Row]) -> None:
+    """pandas heads unnamed columns 0, 1, …, which would pass for a first row of values."""
+    (line, top), below = rows[0], (cell for _, cells in rows[1:] for cell in cells)
+    is_numbering = len(rows) > 1 and top == list(map(str, range(len(top))))
+    if is_numbering and all(re.search("[.,e]", cell) for cell in below):
+        raise ValueError(
+            f"line {line} begins with 0, which could be a value or the heading that pandas writes. "
+            "Write a value as 0.0, or save the table with header=False."
+        )
+
+
+def _numbers(
+    rows: list[Row], width: int, columns: list[int], numeric: list[int], separator: str
+) -> np.ndarray:
+    """These columns as a matrix. All the `numeric` ones help to tell what a mark means."""
     for line, row in rows:
         if len(row) > width:
             raise ValueError(
                 f"line {line} has {len(row)} cells, but the table has {width} columns."
             )
-        cell = row[column] if column < len(row) else ""
-        if not _NUMBER.fullmatch(cell):
-            raise ValueError(f"line {line} has {cell!r} in column {column + 1}, not a number.")
-        cells.append(cell)
-    commas = [cell for cell in cells if "," in cell]
-    if commas and (
-        any("." in cell for cell in cells) or all(map(MAYBE_THOUSANDS.fullmatch, commas))
-    ):
-        raise ValueError(
-            f"line {rows[cells.index(commas[0])][0]} has {commas[0]!r}, where the comma could "
-            "mark decimals or thousands. Save the numbers with a decimal point and no commas."
-        )
-    return np.array([cell.replace(",", ".") for cell in cells], float)
+        row += [""] * (width - len(row))
+    cells = {j: [row[j] for _, row in rows] for j in numeric}
+    for j in columns:
+        if not all(map(_NUMBER.fullmatch, cells[j])):
+            line, row = next(pair for pair in rows if not _NUMBER.fullmatch(pair[1][j]))
+            raise ValueError(f"line {line} has {row[j]!r} in column {j + 1}, not a number.")
+        doubt = doubtful_mark(cells[j], separator)
+        if doubt and doubtful_mark(list(map(" ".join, cells.values())), separator):
+            (line, row), mark = rows[doubt[0]], doubt[1]
+            raise ValueError(
+                f"line {line} has {row[j]!r}, where {mark!r} could mark decimals or thousands. "
+                "Save the numbers with a decimal point, between commas or tabs."
+            )
+    return np.array([[float(cell.replace(",", ".")) for cell in cells[j]] for j in columns]).T

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hdline.cli.files.names import reject_unknown
-from hdline.cli.files.sheets import Dialect, Sheet, check_size, first_lines, reading
+from hdline.cli.files.reading import check_size, reading
+from hdline.cli.files.sheets import Dialect, Sheet, first_lines
 
 _NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 _WRITTEN_BY_TOOLS = re.compile(

@@ -3,8 +3,8 @@
 import csv
 import io
 import platform
-import tempfile
-from collections.abc import Iterable, Mapping
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 import tomli_w
+
+from hdline.disk import write_whole
 
 _PACKAGES = ("hdline", "jax", "diffrax", "equinox", "numpy")
 
@@ -30,35 +32,69 @@ class Output:
         record: Mapping[str, Any],
         force: bool,
     ) -> None:
-        self._folder, self._force, self._record_name = folder, force, record_name
-        self._record = as_record(record)
-        self.names = [*names, record_name]
+        self.folder, self._force, self._record_name = folder, force, record_name
+        self.record = _as_record(record)
+        self._names = [*names, record_name]
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"--out must be a folder, but {folder} is a file.")
-        self._refuse_to_overwrite()
+        self.refuse_to_overwrite()
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the folder holds this same run, and is to be built upon."""
+        return not self._force and self._earlier_record() == self.record
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".writing-") as staging:
-            for name, content in {**files, self._record_name: self._record}.items():
-                Path(staging, name).write_bytes(content)
-            self._refuse_to_overwrite()  # Another run may have finished in the meantime.
-            for name in self.names:
-                Path(staging, name).replace(self._folder / name)
-        print(f"wrote {', '.join(self.names)} in {self._folder}")
+        # Another run may have finished in the meantime.
+        write_whole(
+            self.folder, {**files, self._record_name: self.record}, self.refuse_to_overwrite
+        )
+        print(f"wrote {', '.join(self._names)} in {self.folder}")
 
-    def _refuse_to_overwrite(self) -> None:
-        record = self._folder / self._record_name
-        if self._force or (record.is_file() and record.read_bytes() == self._record):
-            return
-        if taken := [name for name in self.names if (self._folder / name).exists()]:
+    def refuse_to_overwrite(self) -> None:
+        taken = [name for name in self._names if (self.folder / name).exists()]
+        if taken and not (self._force or self.is_repeat):
+            changes = ", ".join(_changes(self._earlier_record(), self.record)[:4])
+            cause = f": {changes} changed" if changes else ""
             raise ValueError(
-                f"{self._folder} holds {taken[0]} from another run. "
+                f"{self.folder} holds {taken[0]} from another run{cause}. "
                 "Choose another --out, or pass --force to replace it."
             )
 
+    def _earlier_record(self) -> bytes:
+        path = self.folder / self._record_name
+        return path.read_bytes() if path.is_file() else b""
 
-def as_record(tables: Mapping[str, Any]) -> bytes:
+
+def _changes(earlier: bytes, record: bytes) -> list[str]:
+    """What differs between two records, in words."""
+    try:
+        old, new = (dict(_entries(tomllib.loads(text.decode()))) for text in (earlier, record))
+    except ValueError:
+        return []
+    return [_plainly(key) for key in old | new if old and old.get(key) != new.get(key)]
+
+
+def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _entries(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, repr(value)
+
+
+def _plainly(key: str) -> str:
+    table, _, name = key.partition(".")
+    if table != "provenance":
+        return f"the config's {key}"
+    if name.startswith("files."):
+        return f"the data file {name.removeprefix('files.')}"
+    if name.endswith("_sha256"):
+        return f"what was read for {name.removesuffix('_sha256')!r}"
+    return "the precision" if name == "precision" else f"the version of {name}"
+
+
+def _as_record(tables: Mapping[str, Any]) -> bytes:
     """The tables as TOML, with the versions and precision that the results depend on."""
     provenance = {package: version(package) for package in _PACKAGES} | {
         "python": platform.python_version(),

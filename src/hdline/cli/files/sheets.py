@@ -1,23 +1,21 @@
 """A text or Parquet table as DuckDB reads it, and its columns as numbers or labels."""
 
-import contextlib
 import glob
-import hashlib
 import itertools
-import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_FILE_BYTES = 4 * 2**30
-_LINES_ABOVE, _LONGEST_LINE = 200, 2**21
+from hdline.cli.files.numerals import doubtful_mark
+from hdline.cli.files.reading import LINES_ABOVE
+
+_LONGEST_LINE = 2**21
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 _BLANK = '\ufeff \t\r\n,;|"'
-MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Dialect(NamedTuple):
@@ -28,39 +26,9 @@ class Dialect(NamedTuple):
     encoding: str = "utf-8"
 
 
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise ValueError(
-            f"it holds {size / 2**30:.1f} GiB, and the limit is {MAX_FILE_BYTES // 2**30} GiB. "
-            "For more, pass a memory-mapped array to hdline.DataProblem."
-        )
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Gives any reader's error as one line that names the file."""
-    try:
-        check_size(path.stat().st_size)
-        yield
-    except UnicodeError:
-        raise ValueError(
-            f"{path} is not UTF-8 text. Save it so, or give its encoding, such as cp1252."
-        ) from None
-    except OSError:
-        raise
-    except Exception as error:  # Each format's reader has error types of its own.
-        cause = re.split(r"\s*(Possible|The search space|LINE 1)", str(error))[0]
-        raise ValueError(f"{path}: {cause:.400}") from None
-
-
-def checksum(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def first_lines(path: Path, encoding: str = "utf-8") -> list[str]:
     with path.open(encoding=encoding) as file:
-        lines = [file.readline(_LONGEST_LINE) for _ in range(_LINES_ABOVE)]
+        lines = [file.readline(_LONGEST_LINE) for _ in range(LINES_ABOVE)]
     return [line.strip("\ufeff\r\n") for line in lines if line]
 
 
@@ -171,16 +139,11 @@ class Sheet:
         if self._dialect.decimal or not columns:
             return
         (lines,) = self._select([f"concat_ws(' ', {', '.join(map(self._name, columns))})"])
-        used = [mark for mark in ",." if any(mark in line for line in lines)]
-        # A point is in doubt only between semicolons, which go with decimal commas.
-        if not used or (used == ["."] and self._dialect.delimiter != ";"):
-            return
-        marked = (cell for line in lines for cell in line.split() if used[0] in cell)
-        if len(used) == 2 or all(map(MAYBE_THOUSANDS.fullmatch, marked)):
-            row = next(row for row, line in enumerate(lines) if used[0] in line)
-            column = next(c for c in columns if used[0] in self.cells(c)[row])
+        if doubt := doubtful_mark(list(lines), self._dialect.delimiter):
+            row, mark = doubt
+            column = next(c for c in columns if mark in self.cells(c)[row])
             cell = self.cells(column)[row]
-            fault = f"has {cell!r}, where {used[0]!r} could mark decimals or thousands"
+            fault = f"has {cell!r}, where {mark!r} could mark decimals or thousands"
             raise self.complaint(row, column, f"{fault}. Give the decimal mark")
 
     def _stacked(self, lists: np.ndarray, column: int) -> np.ndarray:

@@ -1,0 +1,27 @@
+"""Write files whole or not at all, whatever stops the process or the machine."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def write_whole(
+    folder: Path,
+    files: Mapping[str, bytes | memoryview],
+    last_check: Callable[[], object] = lambda: None,
+) -> None:
+    """The files appear, in order, once all are on the disk and `last_check` has not raised."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+        for name, content in files.items():
+            try:
+                with Path(staging, name).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(folder / name)) from None
+        last_check()
+        for name in files:
+            Path(staging, name).replace(folder / name)
