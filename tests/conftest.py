@@ -1,11 +1,12 @@
 import gc
+import os
 
 import jax
 import matplotlib
 import pytest
 from hypothesis import settings
 
-jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

@@ -1,8 +1,25 @@
+import jax
 import numpy as np
+import pytest
 
 import hdline as hd
 
 CURVES = ("risk", "excess_risk", "step_size", "distance_sq")
+IS_DOUBLE = jax.config.jax_enable_x64
+DOUBLE_ONLY = pytest.mark.skipif(not IS_DOUBLE, reason="about digits that only float64 has")
+
+
+def by_precision(double, single):
+    return double if IS_DOUBLE else single
+
+
+def rounding(double):
+    """The tolerance for values that differ only by rounding: a hundred units in float32."""
+    return by_precision(double, 1.2e-5)
+
+
+ACCURACY, DEPTH = by_precision((1e-5, 1e-20), (1e-3, 1e-8))
+"""What `predict` promises, and down to what share of the initial excess risk."""
 
 
 def random_problem(d=60, loss=None, noise_std=0.0, eigenvalues=None, seed=0):
@@ -23,12 +40,13 @@ def assert_curves_close(curve, expected, rtol, depth=0.0):
 
 
 def standard_error(samples):
-    return np.std(samples, axis=0, ddof=1) / np.sqrt(len(samples))
+    return np.std(np.asarray(samples, float), axis=0, ddof=1) / np.sqrt(len(samples))
 
 
 def assert_same_law(a, b, sigmas=4.5):
     """Means and variances agree. At 4.5 standard errors, 1000 comparisons pass 99% of the time."""
-    a, b = np.asarray(a), np.asarray(b)
+    a, b = np.asarray(a, float), np.asarray(b, float)
     for u, v in ((a, b), ((a - a.mean(0)) ** 2, (b - b.mean(0)) ** 2)):
         error = np.hypot(standard_error(u), standard_error(v))
-        np.testing.assert_array_less(np.abs(u.mean(0) - v.mean(0)), sigmas * error + 1e-12)
+        slack = 1e-12 + rounding(0) * np.abs(v.mean(0))  # At the start, all runs are the same.
+        np.testing.assert_array_less(np.abs(u.mean(0) - v.mean(0)), sigmas * error + slack)

@@ -6,7 +6,7 @@ import pytest
 
 import hdline as hd
 from tests.catalogue import RULES
-from tests.helpers import random_problem
+from tests.helpers import by_precision, random_problem
 from tests.reference import Reference
 
 PRACTICAL = {name: rule for name, rule in RULES.items() if name not in ("polyak", "line_search")}
@@ -34,7 +34,8 @@ def test_the_optimiser_takes_the_steps_of_literal_sgd(name):
     assert (state.start is not None) == isinstance(PRACTICAL[name], hd.DoG | hd.DAdaptation)
     for step, ((samples,), (labels,)) in enumerate(literal.batches[:40]):
         params, state = train(params, state, samples, labels)
-        np.testing.assert_allclose(np.append(params["a"], params["b"]), iterates[step + 1], 1e-10)
+        flat = np.append(params["a"], params["b"])
+        np.testing.assert_allclose(flat, iterates[step + 1], 1e-10, by_precision(0, 1e-6))
         assert state.learning_rate == pytest.approx(step_sizes[step] * 3 / 10)
 
 

@@ -44,6 +44,9 @@ def test_a_lone_vector_needs_no_heading(tmp_path, text):
         ("teacher,start\n1,1\n#DIV/0!,2\n", "line 3 has '#DIV/0!'"),
         ("1.O\n2\n", "line 1 has '1.O'"),
         ("teacher\n1,234\n12\n", "decimals or thousands"),
+        ("teacher;start\n1.200;950\n", "line 2 has '1.200', where '.' could mark"),
+        ("0\n2.5\n1e-3\n", "the heading that pandas writes"),
+        ("0,1\n2.5,0.5\n0.5,1.0\n", "the heading that pandas writes"),
         ("", "no row of numbers"),
     ],
 )
@@ -51,6 +54,21 @@ def test_ambiguous_tables_say_why(tmp_path, text, message):
     (path := tmp_path / "table.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_array(path, "teacher")
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("teacher;start\n1,234;0,5\n", [1.234]),
+        ("teacher;start\n1.200;0.5\n", [1.2]),
+        ("teacher\n1.200\n", [1.2]),
+        ("0.0\n2.5\n", [0, 2.5]),
+        ("0\n2\n2.5\n", [0, 2, 2.5]),
+    ],
+)
+def test_the_rest_of_a_table_settles_a_doubt(tmp_path, text, values):
+    (path := tmp_path / "table.csv").write_text(text)
+    np.testing.assert_array_equal(read_array(path, "teacher"), values)
 
 
 def test_a_npy_file_never_runs_code(tmp_path):

@@ -15,11 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hdline as hd
-from hdline.cli.config import Config, Sgd, Tuning, save_times
+from hdline.cli.config import Config, Sgd, Tuning
 from hdline.cli.dataset import load
 from hdline.cli.files.arrays import read_array
 from hdline.cli.files.config import KEYS, KINDS, read_config
 from hdline.cli.sweep_config import SweepConfig
+from hdline.cli.times import save_times
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))
 VALUES = st.recursive(

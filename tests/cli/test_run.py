@@ -66,6 +66,7 @@ def test_only_the_same_run_or_force_replaces_results(command, config):
     status, _, error = command("run", config, "--out", "out")
     assert (status, Path("out/curves.csv").read_text()) == (1, first)
     assert "--force" in error
+    assert "what was read for 'teacher' changed" in error
     assert command("run", config, "--out", "out", "--force")[0] == 0
     assert Path("out/curves.csv").read_text() != first
     assert sorted(os.listdir("out")) == ["curves.csv", "curves.png", "resolved.toml"]
@@ -106,7 +107,8 @@ def test_a_bad_config_gets_one_line_and_writes_nothing(command, config, old, new
     assert not Path("out").exists()
 
 
-def test_the_installed_command_runs_the_quickstart_in_double_precision(tmp_path):
+def test_the_installed_command_runs_the_quickstart_in_double_precision(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
     program = Path(sys.executable).with_name("hdline")
     subprocess.run(
         [program, "run", CONFIGS / "quickstart.toml", "--out", tmp_path],

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import hdline as hd
-from tests.helpers import assert_curves_close, random_problem
+from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem
 
 RULE, TIMES = hd.AdaGradNorm(0.5, 1.0), np.array([0, 0.1, 1, 3, 10, 30])
 SLOW = pytest.mark.slow
@@ -70,7 +70,7 @@ def problem(loss, noise_std, norm=1.0, lean=0.5):
 def test_a_custom_loss_matches_its_closed_form(f, closed_form, settings, rtol, limit):
     problems = (problem(loss, *settings) for loss in (hd.CustomLoss(f), closed_form))
     custom, exact = (hd.predict(p.limit() if limit else p, RULE, TIMES) for p in problems)
-    assert_curves_close(custom, exact, rtol, depth=1e-10)
+    assert_curves_close(custom, exact, max(rtol, ACCURACY), depth=by_precision(1e-10, 1e-5))
 
 
 def test_noise_that_is_not_on_the_label():
@@ -82,8 +82,8 @@ def test_a_hinge_has_kinks_that_depend_on_the_label():
     loss = hd.CustomLoss(lambda x, x_star, noise: jnp.maximum(0, 1 - x * jnp.sign(x_star)))
     # The output is independent of the target, with variance 4.
     law = hd.Gaussian(*jnp.array([5.0, -1.0, 1.0, 0.0, 1.0]))
-    assert loss.fisher(law) == pytest.approx(stats.norm.cdf(0.5), rel=1e-6)
-    assert loss.drift(law)[0] == pytest.approx(stats.norm.pdf(0.5) / 2, rel=1e-5)
+    assert loss.fisher(law) == pytest.approx(stats.norm.cdf(0.5), rel=by_precision(1e-6, 1e-3))
+    assert loss.drift(law)[0] == pytest.approx(stats.norm.pdf(0.5) / 2, rel=ACCURACY)
 
 
 def test_a_kink_that_cannot_be_placed_is_refused():

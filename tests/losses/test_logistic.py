@@ -8,6 +8,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
 import hdline as hd
+from tests.helpers import rounding
 
 LOSS = hd.Logistic()
 GRID = np.linspace(-8.5, 8.5, 1201)
@@ -62,7 +63,7 @@ def test_the_slope_keeps_its_digits_and_never_overflows():
     error, target = jnp.array([1e-20, -1e-20, 1e4, -1e4]), jnp.array([2.0, 2.0, -900.0, 900.0])
     tiny = 1e-20 * expit(2) * expit(-2)
     np.testing.assert_allclose(
-        LOSS.slope(error, target, 0 * error, 0 * error), [tiny, -tiny, 1, -1]
+        LOSS.slope(error, target, 0 * error, 0 * error), [tiny, -tiny, 1, -1], rounding(1e-7)
     )
 
 

@@ -7,7 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hdline as hd
-from tests.helpers import assert_curves_close, random_problem
+from tests.helpers import (
+    ACCURACY,
+    DEPTH,
+    DOUBLE_ONLY,
+    assert_curves_close,
+    by_precision,
+    random_problem,
+    rounding,
+)
 from tests.reference import Reference
 
 D = 1500
@@ -80,6 +88,7 @@ LIMITS = [False, pytest.param(True, marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("limit", LIMITS)
+@DOUBLE_ONLY
 def test_five_digits_in_double_precision(name, limit):
     assert_curves_close(run(name, limit), run(name, limit, compress=False, rtol=1e-8), 1e-5, 1e-20)
 
@@ -90,7 +99,8 @@ def test_three_digits_in_single_precision(name, limit):
     with jax.enable_x64(False):
         curve = run(name, limit)
     assert curve.risk.dtype == np.float32
-    assert_curves_close(curve, run(name, limit), 1e-3, 1e-8)
+    with jax.enable_x64(True):
+        assert_curves_close(curve, run(name, limit), 1e-3, 1e-8)
 
 
 @pytest.mark.parametrize("limit", [False, True])
@@ -113,12 +123,12 @@ def test_matches_the_literal_ode(loss, name, noise, limit):
 @given(st.floats(1e-3, 1.9), st.floats(0, 2), st.floats(-3, 3))
 def test_isotropic_limit_is_one_exponential(gamma, noise, log_norm):
     norm, rate = 10**log_norm, gamma * (2 - gamma)
-    times = np.linspace(0, 46 / rate, 30)
+    times = np.linspace(0, -np.log(DEPTH) / rate, 30)
     problem = hd.problems.isotropic(noise_std=noise, teacher_norm=norm)
     settled = gamma * noise**2 / (2 - gamma)
     expected = -settled * np.expm1(-rate * times) + norm**2 * np.exp(-rate * times)
     curve = hd.predict(problem, hd.Constant(gamma), times)
-    np.testing.assert_allclose(curve.distance_sq, expected, rtol=1e-5)
+    np.testing.assert_allclose(curve.distance_sq, expected, rtol=ACCURACY)
 
 
 @given(st.integers(1, 40), st.integers(1, 100), st.floats(0.01, 0.99))
@@ -128,8 +138,8 @@ def test_isotropic_finite_d_is_a_geometric_sequence(d, batch, share):
     problem = hd.problems.isotropic(d)
     curve = hd.predict(problem, hd.Constant(gamma), steps * batch / d, batch_size=batch)
     np.testing.assert_array_equal(curve.steps, steps)
-    np.testing.assert_allclose(curve.risk, factor**steps / 2, rtol=1e-9)
-    np.testing.assert_allclose(curve.learning_rate, gamma * batch / d)
+    np.testing.assert_allclose(curve.risk, factor**steps / 2, rtol=by_precision(1e-9, ACCURACY))
+    np.testing.assert_allclose(curve.learning_rate, gamma * batch / d, rounding(1e-7))
 
 
 @pytest.mark.parametrize(
@@ -144,10 +154,10 @@ def test_the_optimum_is_a_fixed_point(loss):
 
 def test_a_zero_covariance_never_moves():
     curve = hd.predict(hd.Problem(hd.LeastSquares(), 0 * UNIFORM, TEACHER), ADAGRAD, TIMES)
-    np.testing.assert_allclose(curve.distance_sq, TEACHER @ TEACHER)
+    np.testing.assert_allclose(curve.distance_sq, TEACHER @ TEACHER, rounding(1e-7))
 
 
 def test_a_noiseless_run_rests_at_the_rounding_floor():
     curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), [1e3, 1e9])
     assert curve.ok
-    assert np.all((curve.risk > 0) & (curve.risk < 1e-30))
+    assert np.all((curve.risk > 0) & (curve.risk < by_precision(1e-30, 1e-13)))

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 import hdline as hd
 from hdline import schedules
 from tests.catalogue import LOSSES, problem_for
+from tests.helpers import ACCURACY, by_precision
 
 SLOW = pytest.mark.slow
 MODES = ["forward", "reverse"]
@@ -40,9 +41,11 @@ def assert_gradient_matches_differences(predict, inputs, mode):
         gradient = jax.jit(jax.jacfwd(lambda x: score(x, adjoint=diffrax.ForwardMode())))(x)
     else:
         gradient = jax.jit(jax.grad(score))(x)
-    fine = jax.jit(lambda x: score(x, rtol=1e-11))
-    differences = np.array([(fine(x + h) - fine(x - h)) / 2e-5 for h in 1e-5 * np.eye(len(x))])
-    np.testing.assert_allclose(gradient, differences, 1e-4, 1e-6 * np.abs(differences).max())
+    with jax.enable_x64(True):
+        fine, x = jax.jit(lambda x: score(x, rtol=1e-11)), np.asarray(x, float)
+        differences = np.array([(fine(x + h) - fine(x - h)) / 2e-5 for h in 1e-5 * np.eye(len(x))])
+    floor = ACCURACY / 10 * np.abs(differences).max()
+    np.testing.assert_allclose(np.asarray(gradient), differences, 10 * ACCURACY, floor)
 
 
 def quick(case, *chosen):
@@ -141,7 +144,7 @@ def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
 
     x = jnp.array([2.0, 5.0, 0.2, 0.3])
     gradient = (jax.jacfwd if mode == "forward" else jax.grad)(log_distance)(x)
-    np.testing.assert_allclose(gradient, jax.grad(closed_form)(x), rtol=1e-5)
+    np.testing.assert_allclose(gradient, jax.grad(closed_form)(x), rtol=ACCURACY)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_a_time_among_the_discrete_steps_has_the_slope_of_one_step(mode, written
     in_switch, in_time = 100 * (1 - late / early), 100 * (late - 1)
     expected = [[0, 0], *[[in_switch * at_five, in_time * at_five]] * 2, [in_switch * at_six, 0]]
     jacobian = (jax.jacfwd if mode == "forward" else jax.jacrev)(risks)(jnp.array([2.005, 5.005]))
-    np.testing.assert_allclose(jacobian, expected, rtol=1e-9)
+    np.testing.assert_allclose(jacobian, expected, rtol=by_precision(1e-9, ACCURACY))
 
 
 @pytest.mark.parametrize("limit", [pytest.param(True, marks=SLOW), False])

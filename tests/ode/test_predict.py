@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hdline as hd
-from tests.helpers import assert_curves_close, random_problem
+from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem, rounding
 
 RULE = hd.AdaGradNorm(1.0, 1.0)
 TIMES = np.array([0, 0.5, 3, 30, 100])
@@ -27,7 +27,9 @@ def test_a_new_d_or_value_compiles_nothing(compilations):
     compilations.clear()
     for d in (20, 3000, 100_000):
         problem = random_problem(d, noise_std=1 / d)
-        hd.predict(problem, hd.AdaGradNorm(d, 0.3), d * TIMES, batch_size=d // 10, rtol=1e-7)
+        hd.predict(
+            problem, hd.AdaGradNorm(d, 0.3), d * TIMES, batch_size=d // 10, rtol=ACCURACY / 100
+        )
     assert not compilations
 
 
@@ -48,10 +50,10 @@ def test_an_edited_problem_is_not_answered_from_the_cache():
 def test_bad_members_of_a_batch_leave_the_others_alone(limit):
     problem = random_problem(100, noise_std=0.1)
     problem = problem.limit() if limit else problem
-    rates = jnp.array([0.5, 50.0, -1.0, jnp.nan, 1e200])
+    rates = jnp.array([0.5, 50.0, -1.0, jnp.nan, by_precision(1e200, 1e30)])
     curves = jax.vmap(lambda rate: hd.predict(problem, hd.Constant(rate), TIMES))(rates)
     alone = hd.predict(problem, hd.Constant(0.5), TIMES)
-    np.testing.assert_allclose(curves.risk[0], alone.risk, rtol=1e-10)
+    np.testing.assert_allclose(curves.risk[0], alone.risk, rtol=rounding(1e-10))
     np.testing.assert_array_equal(curves.status == hd.Status.diverged, [0, 1, 0, 0, 1])
     np.testing.assert_array_equal(curves.status == hd.Status.invalid, [0, 0, 1, 1, 0])
     assert curves.risk[1, 0] == pytest.approx(alone.risk[0])
@@ -104,12 +106,14 @@ def test_statistics_survive_compression_even_if_they_are_not_smooth():
     curve = hd.predict(problem, RULE, TIMES, statistics=statistics)
     modes = hd.predict(problem, RULE, TIMES, modes=True).modes
     start = np.stack([problem.start, problem.teacher], axis=1)
-    np.testing.assert_allclose(modes[0], 3000 * start[:, :, None] * start[:, None], atol=1e-12)
+    np.testing.assert_allclose(
+        modes[0], 3000 * start[:, :, None] * start[:, None], atol=rounding(1e-12)
+    )
     for name, p in statistics.items():
         expected = np.einsum("i,tiab->tab", p(lam) * np.ones(3000), modes) / 3000
-        np.testing.assert_allclose(curve.statistics[name], expected, rtol=1e-5, err_msg=name)
+        np.testing.assert_allclose(curve.statistics[name], expected, rtol=ACCURACY, err_msg=name)
     difference = np.einsum("tab,a,b->t", curve.statistics["covariance"], [1, -1], [1, -1])
-    np.testing.assert_allclose(difference / 2, curve.excess_risk, rtol=1e-9)
+    np.testing.assert_allclose(difference / 2, curve.excess_risk, rtol=rounding(1e-9))
 
 
 def test_time_zero_alone():

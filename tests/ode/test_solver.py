@@ -12,7 +12,14 @@ from hdline.ode.system import System
 from hdline.problems.model import Model
 from hdline.problems.modes import all_modes
 from hdline.problems.source import Source
-from tests.helpers import assert_curves_close, random_problem
+from tests.helpers import (
+    ACCURACY,
+    DOUBLE_ONLY,
+    assert_curves_close,
+    by_precision,
+    random_problem,
+    rounding,
+)
 
 
 class Riccati(eqx.Module):
@@ -25,6 +32,7 @@ class Riccati(eqx.Module):
         return split, jax.tree.map(lambda y: -(y**2) * jnp.sin(t), y)
 
 
+@DOUBLE_ONLY
 def test_rodas_and_its_dense_output_have_order_five():
     times = jnp.linspace(0, 2, 61)
 
@@ -56,7 +64,7 @@ def test_the_structured_solve_inverts_the_true_jacobian():
             jax.tree.leaves(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v))
         )
 
-    np.testing.assert_allclose(residual(source, hd.AdaGradNorm(0.5, 2.0)), 0, atol=1e-11)
+    np.testing.assert_allclose(residual(source, hd.AdaGradNorm(0.5, 2.0)), 0, atol=rounding(1e-11))
 
 
 @pytest.mark.parametrize(
@@ -71,20 +79,21 @@ def test_the_structured_solve_inverts_the_true_jacobian():
 )
 def test_any_diffrax_solver_agrees(solver):
     arguments = random_problem(8, noise_std=0.2).limit(), hd.AdaGradNorm(1.0, 1.0), [0, 1, 1, 3, 30]
-    assert_curves_close(hd.predict(*arguments, solver=solver), hd.predict(*arguments), 1e-5)
+    assert_curves_close(hd.predict(*arguments, solver=solver), hd.predict(*arguments), ACCURACY)
 
 
 @pytest.mark.slow
 def test_another_solver_keeps_the_running_maximum_too():
     arguments = random_problem(8, noise_std=0.2).limit(), hd.DoG(0.1, 0.1), [0, 1, 1, 3, 30]
     assert_curves_close(
-        hd.predict(*arguments, solver=diffrax.Tsit5()), hd.predict(*arguments), 1e-4
+        hd.predict(*arguments, solver=diffrax.Tsit5()), hd.predict(*arguments), max(1e-4, ACCURACY)
     )
 
 
 def test_a_solver_without_an_error_estimate_is_given_one():
     times = np.array([0.5, 1.0])
-    curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), times, solver=diffrax.Euler())
+    options = {"solver": diffrax.Euler(), "rtol": by_precision(None, 1e-5)}
+    curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), times, **options)
     np.testing.assert_allclose(curve.risk, np.exp(-times) / 2, rtol=2e-3)
 
 

@@ -5,6 +5,7 @@ from scipy.integrate import quad
 from scipy.special import gamma
 
 import hdline as hd
+from tests.helpers import ACCURACY
 
 RULE = hd.Constant(0.5)
 
@@ -15,7 +16,12 @@ def test_a_power_law_is_right_at_the_last_time_allowed(beta, delta, rate):
     # The Laplace transform of the initial risk's density, raised by the noise that returns.
     power, mean = 2 - beta - delta, (1 - beta) / (2 - beta)
     forcing = (1 - beta) / 2 * gamma(power) * (2e12 * rate) ** -power
-    np.testing.assert_allclose(curve.risk, forcing / (1 - rate * mean / 2), rtol=1e-5)
+    np.testing.assert_allclose(curve.risk, forcing / (1 - rate * mean / 2), rtol=ACCURACY)
+
+
+def test_a_steep_density_in_single_precision(single_precision):
+    curve = hd.predict(hd.problems.power_law(-5, 0), hd.Constant(0.5), [0.0])
+    np.testing.assert_allclose(curve.risk, 6 / 7 / 2, rtol=1e-5)
 
 
 def test_a_later_time_is_refused_unless_the_spectrum_has_a_gap():
@@ -45,7 +51,7 @@ def test_a_statistic_is_right_or_refused(problem, density, ends):
 
     for p in (lambda x: x, lambda x: x**2, lambda x: np.exp(-30 * x**0.5), lambda x: 1 / (1 + x)):
         expected = quad(lambda x, p=p: p(x) * density(x), *ends, epsabs=0)[0]
-        assert teacher_part(p) == pytest.approx(expected, rel=1e-5)
+        assert teacher_part(p) == pytest.approx(expected, rel=ACCURACY)
     for p in (lambda x: x > 0.8, lambda x: 1e-6 / ((x - 0.8) ** 2 + 1e-6)):
         with pytest.raises(ValueError, match="changes too sharply"):
             teacher_part(p)

@@ -4,8 +4,10 @@ from scipy import special
 
 import hdline as hd
 from hdline import problems, theory
+from tests.helpers import by_precision, rounding
 
 X = np.geomspace(1e-2, 1e10, 25)
+CLOSE = {"rtol": rounding(1e-6), "atol": by_precision(0, 1e-35)}  # Near there, float32 underflows.
 
 
 @pytest.mark.parametrize(("beta", "delta"), [(0.2, 0.3), (0.2, 0.8), (0.9, 1.05), (-2, 0)])
@@ -15,8 +17,8 @@ def test_a_continuous_power_law_has_its_incomplete_gamma_functions(beta, delta):
 
     problem = problems.power_law(beta, delta)
     forcing, kernel = theory.volterra_forcing(problem, X), theory.volterra_kernel(problem, X)
-    np.testing.assert_allclose(forcing, expected(2 - beta - delta) / 2, rtol=1e-6)
-    np.testing.assert_allclose(kernel, expected(3 - beta), rtol=1e-6)
+    np.testing.assert_allclose(forcing, expected(2 - beta - delta) / 2, **CLOSE)
+    np.testing.assert_allclose(kernel, expected(3 - beta), **CLOSE)
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.5, 0.999, 1.0, 3.0])
@@ -25,7 +27,7 @@ def test_marchenko_pastur_has_its_bessel_function(ratio):
     z = 4 * x * ratio**0.5
     expected = special.i1e(z) / z * np.exp(-2 * x * (1 - ratio**0.5) ** 2)
     forcing = theory.volterra_forcing(problems.marchenko_pastur(ratio), x)
-    np.testing.assert_allclose(forcing, expected, rtol=1e-6)
+    np.testing.assert_allclose(forcing, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("exponent", [4, 6, 50])
@@ -58,7 +60,7 @@ def test_a_large_d_is_close_to_the_continuous_spectrum(family):
 def test_the_start_has_its_norm_and_overlap(d):
     problem = problems.pareto(3.0, d=d, teacher_norm=3.0, start_norm=2.0, overlap=-0.25)
     vectors = np.stack([problem.start, problem.teacher])
-    np.testing.assert_allclose(vectors @ vectors.T, [[4, -1.5], [-1.5, 9]])
+    np.testing.assert_allclose(vectors @ vectors.T, [[4, -1.5], [-1.5, 9]], rounding(1e-7))
 
 
 @pytest.mark.parametrize("v", [8, 60])

@@ -12,7 +12,13 @@ from scipy import stats
 import hdline as hd
 from hdline.sgd.coordinates import coordinates_of
 from hdline.sgd.draws import chi_squares, normals
-from tests.helpers import assert_curves_close, assert_same_law, random_problem, standard_error
+from tests.helpers import (
+    assert_curves_close,
+    assert_same_law,
+    random_problem,
+    rounding,
+    standard_error,
+)
 from tests.reference import Reference
 
 KEY = jax.random.key(0)
@@ -71,8 +77,8 @@ def test_a_run_depends_only_on_the_key(spectrum):
     times = np.array([0, 1, 1, 30, 256 / problem.d + 30, 200])
     many = hd.simulate(problem, RULE, times, key=KEY, runs=7)
     few = hd.simulate(problem, RULE, times[[1, 3]], key=KEY, runs=2)
-    np.testing.assert_allclose(few.risk, many.risk[:2, [1, 3]], rtol=1e-12)
-    np.testing.assert_allclose(few.step_size, many.step_size[:2, [1, 3]], rtol=1e-12)
+    np.testing.assert_allclose(few.risk, many.risk[:2, [1, 3]], rtol=rounding(1e-12))
+    np.testing.assert_allclose(few.step_size, many.step_size[:2, [1, 3]], rtol=rounding(1e-12))
     assert len(np.unique(many.risk[:, -1])) == 7
     legacy = hd.simulate(problem, RULE, times[[1, 3]], key=jax.random.PRNGKey(0), runs=2)
     np.testing.assert_array_equal(legacy.risk, few.risk)
@@ -87,7 +93,7 @@ def test_jit_and_vmap_give_the_same_runs_and_isolate_bad_members():
         return hd.simulate(problem, hd.Constant(rate), times, key=KEY, runs=3)
 
     curves = jax.jit(jax.vmap(run, (0, None)))(jnp.array([0.5, 9.0, -1.0]), times)
-    np.testing.assert_allclose(curves.risk[0], run(0.5, times).risk, rtol=1e-12)
+    np.testing.assert_allclose(curves.risk[0], run(0.5, times).risk, rtol=rounding(1e-12))
     assert np.all(curves.ok[0])
     assert np.all((curves.status == hd.Status.diverged)[1])
     assert np.all(curves.risk[1, :, -1] == np.inf)
@@ -97,14 +103,14 @@ def test_jit_and_vmap_give_the_same_runs_and_isolate_bad_members():
 def test_a_traced_problem_takes_the_general_path():
     problem = random_problem(10)
     traced = eqx.filter_jit(hd.simulate)(problem, RULE, jnp.array([1.0]), key=KEY)
-    assert_curves_close(traced, hd.simulate(problem, RULE, [1.0], key=KEY), 1e-12)
+    assert_curves_close(traced, hd.simulate(problem, RULE, [1.0], key=KEY), rounding(1e-12))
 
 
 def test_a_diverged_run_is_not_followed_to_the_end():
     curve = hd.simulate(hd.problems.isotropic(50), hd.Constant(5.0), [0, 1e9], key=KEY, runs=2)
     assert np.all(curve.status == hd.Status.diverged)
     np.testing.assert_allclose(curve.risk, [[0.5, np.inf]] * 2)
-    np.testing.assert_array_equal(curve.steps, [0, 5e10])
+    np.testing.assert_allclose(curve.steps, [0, 5e10], rtol=rounding(0))
 
 
 def test_the_reduced_path_loses_no_progress_in_single_precision(single_precision):
@@ -118,7 +124,8 @@ def test_the_general_path_loses_no_progress_in_single_precision():
         problem = hd.Problem(hd.LeastSquares(), np.linspace(1, 2, 200), np.ones(200))
         return hd.simulate(problem, hd.AdaGradNorm(1e6, 1.0), [0, 500], key=KEY)
 
-    double = run()
+    with jax.enable_x64(True):
+        double = jax.device_get(run())
     with jax.enable_x64(False):
         single = run()
     # Each step moves a coordinate by about 1e-7 of itself, and the accumulator by far less.

@@ -1,26 +1,28 @@
 import functools
 import itertools
+from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
 
 import hdline as hd
 from hdline.sweeps import predicting
-from hdline.sweeps.cells import Units
+from hdline.sweeps.cells import Outcome, Units
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.sweep import Sweep
-from tests.helpers import CURVES
+from tests.helpers import CURVES, rounding
 
 RULE, KEY, TIMES = hd.AdaGradNorm(1.0, 1.0), jax.random.key(3), np.array([0.0, 0.5, 4.0, 30.0])
 power_law = functools.partial(hd.problems.power_law, 0.2, noise_std=0.3)
 
 
-def assert_cell_is(cell, curve, rtol=1e-9):
+def assert_cell_is(cell, curve):
     for name in (*CURVES, "learning_rate", "steps"):
         values = cell[f"{name}_curve" if f"{name}_curve" in cell else name]
-        np.testing.assert_allclose(values, getattr(curve, name), rtol=rtol, err_msg=name)
+        np.testing.assert_allclose(values, getattr(curve, name), rtol=rounding(1e-9), err_msg=name)
     np.testing.assert_array_equal(cell.ok, curve.ok)
 
 
@@ -130,7 +132,7 @@ def test_data_problems(mode):
     )
     curve = getattr(hd, mode)(problem, hd.AdaGradNorm(1.0, 0.9), TIMES, **options)
     assert_cell_is(results.isel(eta=-1), curve)
-    np.testing.assert_allclose(results.test_risk[-1], curve.test_risk, rtol=1e-9)
+    np.testing.assert_allclose(results.test_risk[-1], curve.test_risk, rtol=rounding(1e-9))
 
 
 @pytest.mark.slow
@@ -162,6 +164,54 @@ def test_a_folder_resumes_and_refuses_another_sweep(tmp_path, monkeypatch):
     assert sum(len(outcome.cells) for outcome in solved) == lost
     with pytest.raises(ValueError, match="different sweep"):
         sweep(0.2, folder=tmp_path)
+
+
+class Scaled(hd.AbstractRule):
+    factor: ClassVar[float] = 1.0
+
+    def choose(self, state, peak, obs):
+        return self.factor / (1 + obs.t)
+
+
+def squares_times(factor):
+    return hd.CustomLoss(lambda x, x_star, noise: factor * (x - x_star) ** 2)
+
+
+def schedule_with(late):
+    table = np.array([0.5] * 999 + [late])
+    return hd.Schedule(lambda t: jnp.asarray(table)[jnp.minimum(40 * t, 999).astype(int)], [])
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda v: (lambda d: power_law(v if d == 41 else 0.1, d=d), RULE, {"d": range(40, 46)}),
+        lambda v: (power_law(0.1, d=40), schedule_with(v), {}),
+        lambda v: (power_law(0.1, d=40), type("Scaled", (Scaled,), {"factor": v})(), {}),
+        lambda v: (power_law(0.1, d=40, loss=squares_times(v)), RULE, {}),
+    ],
+)
+def test_a_folder_is_refused_after_a_function_is_edited(tmp_path, monkeypatch, inputs):
+    def answer(self, work):
+        return (Outcome(batch.cells, {"risk": np.ones((len(batch.cells), 4))}) for batch in work)
+
+    def sweep(value):
+        problem, rule, axes = inputs(value)
+        return hd.sweep(problem, rule, TIMES, axes, folder=tmp_path)
+
+    monkeypatch.setattr(predicting.Predictor, "run", answer)
+    xarray.testing.assert_identical(sweep(0.2), sweep(0.2))
+    with pytest.raises(ValueError, match="different sweep"):
+        sweep(0.21)
+
+
+def test_an_edited_objective_changes_the_fingerprint():
+    grid, units = Grid(power_law(0.1, d=9), RULE, {}, 1), Units("t", "gamma")
+    first, same, other = (
+        Sweep(grid, TIMES, "tune", units, {"objective": lambda c, i=i: c.risk[i]}).fingerprint()
+        for i in (100, 100, 101)
+    )
+    assert first == same != other
 
 
 def test_labelled_values_and_no_axes_at_all():

@@ -6,7 +6,7 @@ from scipy.integrate import solve_ivp
 
 import hdline as hd
 from hdline import schedules
-from tests.helpers import random_problem, standard_error
+from tests.helpers import DEPTH, random_problem, standard_error
 
 SLOW = pytest.mark.slow
 NOISY = hd.problems.isotropic(noise_std=0.5)
@@ -92,12 +92,19 @@ def test_a_switch_among_the_discrete_steps_is_tuned():
     assert np.exp(tuned.value) <= 1.001 * others.excess_risk.min()
 
 
-def test_the_answer_does_not_depend_on_units():
+@pytest.mark.parametrize("x64", [True, False])
+def test_the_answer_does_not_depend_on_units(x64):
+    @jax.enable_x64(x64)
     def tuned(k, x):
         base = HARD["power law"][0]
-        arrays = k * base.eigenvalues, x * base.teacher, x * base.start, 0.5 * k**0.5 * x
+        lam, teacher, start = map(np.asarray, (base.eigenvalues, base.teacher, base.start))
+        arrays = k * lam, x * teacher, x * start, 0.5 * k**0.5 * x
         best = hd.tune(hd.Problem(base.loss, *arrays), hd.AdaGradNorm(1.0, 1.0), 30.0)
-        return np.exp(best.value) / (k * x**2), best.rule.eta / x, best.rule.b / (k * x)
+        return (
+            np.exp(best.value) / (k * x**2),
+            float(best.rule.eta) / x,
+            float(best.rule.b) / (k * x),
+        )
 
     for units in ((1e-6, 1e6), (1e6, 1e3), (1e-5, 1e-6)):
         np.testing.assert_allclose(tuned(*units)[0], tuned(1, 1)[0], rtol=1e-4)
@@ -121,8 +128,16 @@ def test_at_the_floor_the_time_to_get_there_is_minimised():
     tuned = hd.tune(QUIET, hd.Constant(0.01), 1e3)
     assert tuned.at_floor
     assert "floor of accuracy" in repr(tuned)
-    assert tuned.value == pytest.approx(np.log(1e20), rel=1e-4)
+    assert tuned.value == pytest.approx(-np.log(DEPTH), rel=1e-4)
     assert tuned.rule.step_size == pytest.approx(1, rel=1e-2)
+
+
+@SLOW
+def test_an_objective_without_a_gradient_has_not_converged():
+    def objective(curve):
+        return curve.risk[-1] + jnp.sqrt(0 * curve.risk[-1])
+
+    assert not hd.tune(NOISY, hd.Constant(1.0), 3.0, objective=objective).converged
 
 
 def test_time_to_a_target():
@@ -176,7 +191,7 @@ def test_a_huge_frozen_field_makes_adagrad_the_best_constant(frozen, rule):
 
 def test_a_problem_at_its_floor_does_not_pull_on_the_others():
     alone, together = (hd.tune(p, hd.Constant(1.0), 1e3) for p in (NOISY, [NOISY, QUIET]))
-    just_enough = 1 - np.sqrt(1 - np.log(1e20) / 1e3)
+    just_enough = 1 - np.sqrt(1 + np.log(DEPTH) / 1e3)
     assert alone.rule.step_size < just_enough
     assert together.rule.step_size == pytest.approx(just_enough, rel=1e-2)
 
