@@ -19,6 +19,7 @@ test: install
 
 test-all: install docs
 	$(PYTEST)
+	JAX_ENABLE_X64=0 $(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hdline as hd
-from tests.helpers import assert_same_law, random_problem
+from tests.helpers import ACCURACY, assert_same_law, by_precision, random_problem
 
 RULE, TIMES = hd.AdaGradNorm(0.5, 1.0), np.array([0.0, 0.1, 1.0, 7.0])
 
@@ -54,6 +54,6 @@ def test_the_accelerators_algorithms_agree_with_the_cpus(monkeypatch):
     jax.clear_caches()
     other_runs, other_swept = results()
     jax.clear_caches()
-    np.testing.assert_allclose(other_swept.risk, swept.risk, rtol=1e-9)
+    np.testing.assert_allclose(other_swept.risk, swept.risk, rtol=by_precision(1e-9, ACCURACY))
     assert_same_law(other_runs.risk, runs.risk)
     assert_same_law(other_runs.step_size, runs.step_size)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 import hdline as hd
-from tests.helpers import assert_curves_close
+from tests.helpers import ACCURACY, assert_curves_close
 
 TIMES = np.array([0.0, 0.3, 3.0, 30.0, 300.0])
 LOSS, D = hd.LeastSquares(), 200
@@ -94,7 +94,7 @@ def test_a_batch_changes_no_members_result_or_status(members):
     for i, member in enumerate(members):
         alone = at(*member)
         assert jax.tree.map(lambda x, i=i: x[i], together.status) == alone.status
-        np.testing.assert_allclose(together.risk[i], alone.risk, rtol=1e-5)
+        np.testing.assert_allclose(together.risk[i], alone.risk, rtol=ACCURACY)
 
 
 @pytest.mark.slow
@@ -113,7 +113,8 @@ def test_every_verb_in_single_precision():
             ),
         ]
 
-    expected = results()
+    with jax.enable_x64(True):
+        expected = results()
     with jax.enable_x64(False):
         for actual, wanted in zip(results(), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, rtol=1e-3)

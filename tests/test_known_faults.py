@@ -8,6 +8,7 @@ import pytest
 import hdline as hd
 from hdline.tuning.objectives import TimeToTarget
 from tests.catalogue import RULES
+from tests.helpers import rounding
 
 ISOTROPIC = hd.problems.isotropic()
 
@@ -70,7 +71,7 @@ def test_a_running_maximum_never_falls():
         np.linspace(0, 20, 400),
     )
     runs = hd.simulate(problem, Peak(), times, key=jax.random.key(0))
-    for curve, slack in ((hd.predict(problem, Peak(), times), 1e-13), (runs, 0)):
+    for curve, slack in ((hd.predict(problem, Peak(), times), rounding(1e-13)), (runs, 0)):
         gamma = np.ravel(curve.step_size)
         assert np.all(gamma >= np.maximum.accumulate(gamma) * (1 - slack))
         assert gamma[-1] == pytest.approx(0.1 + 0.01 * 3 / (2 - 0.116), rel=2e-3)

@@ -8,7 +8,7 @@ import pytest
 
 import hdline as hd
 from tests.catalogue import LOSSES, RULES, problem_for
-from tests.helpers import CURVES, assert_same_law, standard_error
+from tests.helpers import ACCURACY, CURVES, DEPTH, assert_same_law, standard_error
 from tests.reference import Reference
 
 KEY = jax.random.key(0)
@@ -39,7 +39,7 @@ def test_predict_matches_the_literal_ode(rule, loss, limit):
     np.testing.assert_allclose(
         [curve.risk, curve.step_size, curve.distance_sq],
         Reference(problem, RULES[rule], loss).ode(times),
-        rtol=1e-3 if rule in ("dog", "d_adaptation") else 1e-5,
+        rtol=1e-3 if rule in ("dog", "d_adaptation") else ACCURACY,
     )
 
 
@@ -82,7 +82,7 @@ def test_starting_at_the_optimum_gives_no_nan(rule, loss):
     curve = hd.predict(problem, RULES[rule], [0, 0.1, 1, 2.5, 5, 1e4])
     assert not np.any(np.isnan([getattr(curve, name) for name in CURVES]))
     if loss != "sampled":  # Sampled labels are noise of their own.
-        assert np.all(curve.excess_risk[:5] < 1e-20)
+        assert np.all(curve.excess_risk[:5] < DEPTH)
 
 
 @pytest.mark.parametrize("rule", ["polyak", "line_search", "dog", "d_adaptation"])

@@ -7,7 +7,7 @@ import hdline as hd
 from hdline.problems.data.features import standardised, with_unit_rows
 from tests.catalogue import RULES
 from tests.data.literal import adagrad_runs, exact_risks, risk
-from tests.helpers import assert_curves_close, assert_same_law, standard_error
+from tests.helpers import ACCURACY, assert_curves_close, assert_same_law, rounding, standard_error
 
 KEY = jax.random.key(0)
 STEPS = np.array([0, 1, 3, 10, 30, 100, 400, 1500])
@@ -83,7 +83,9 @@ def test_runs_under_jit_equal_direct_ones_on_a_large_table():
     def risks(key):
         return hd.simulate(problem, hd.Polyak(), [0.0, 0.003], key=key, runs=2).risk
 
-    np.testing.assert_allclose(jax.jit(risks)(KEY), risks(KEY), rtol=1e-6, equal_nan=False)
+    np.testing.assert_allclose(
+        jax.jit(risks)(KEY), risks(KEY), rtol=rounding(1e-6), equal_nan=False
+    )
 
 
 def test_the_limit_is_the_papers_recipe(uneven):
@@ -160,10 +162,12 @@ def test_single_precision_and_any_units(uneven):
 def test_the_gradient_of_the_held_out_risk(uneven):
     @jax.jit
     def final(problem, eta):
-        return hd.predict(problem, hd.AdaGradNorm(2.0, eta), [150.0], rtol=1e-9).test_risk[0]
+        rtol = 1e-9 if jax.config.jax_enable_x64 else None
+        return hd.predict(problem, hd.AdaGradNorm(2.0, eta), [150.0], rtol=rtol).test_risk[0]
 
-    difference = (final(uneven, 0.1001) - final(uneven, 0.0999)) / 2e-4
-    assert jax.grad(final, 1)(uneven, 0.1) == pytest.approx(float(difference), rel=1e-4)
+    with jax.enable_x64(True):
+        difference = (final(uneven, 0.1001) - final(uneven, 0.0999)) / 2e-4
+    assert jax.grad(final, 1)(uneven, 0.1) == pytest.approx(float(difference), rel=10 * ACCURACY)
 
 
 @pytest.mark.slow

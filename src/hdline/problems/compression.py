@@ -18,6 +18,7 @@ _ORDER = 6
 _SPARSE = 2 * _ORDER
 """A panel with no more distinct eigenvalues than this is kept as it is."""
 _RATIO = 3.0
+_IN_CACHE = 2**15
 _TOLERANCE = 2e-7
 _DEPTH = np.log(1e-24)
 """Accuracy is relative until a sum has decayed by this much."""
@@ -43,6 +44,9 @@ def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = (
 
 def _gauss_modes(panel: Modes) -> Modes:
     """Six nodes for each independent vector among the root weights, the error and the teacher."""
+    if (count := len(panel.error)) > _IN_CACHE:  # A rule for the pieces' rules is one for them all.
+        pieces = (panel.take(slice(i, i + _IN_CACHE)) for i in range(0, count, _IN_CACHE))
+        return _gauss_modes(join(list(map(_gauss_modes, pieces))))
     vectors = np.stack([panel.error, np.sqrt(panel.weights), panel.teacher])
     nodes, (error, amplitudes, teacher) = gauss_rule(panel.eigenvalues, vectors, _ORDER)
     return Modes(nodes, amplitudes**2, error, teacher)
@@ -59,9 +63,13 @@ def _cut(along: Modes, across: Modes, large_batch: bool, profiles: list[np.ndarr
     # Most spectra need little more than this geometric grading.
     grading = _RATIO ** -np.arange(1, -np.log(lam[zeros + _SPARSE - 1]) / np.log(_RATIO) + 1)
     edges = np.union1d(edges, np.searchsorted(lam, grading))
-    measures = np.stack([along.weights, along.error**2, along.teacher**2 + across.teacher**2])
     # The distance sums a measure as it is, and the risk sums it against λ.
-    moments = np.stack([measures * (lam > 0), measures * lam, measures * lam**2])
+    moments = np.empty((3, 3, len(lam)))
+    moments[0, 0], moments[0, 1] = along.weights, along.error**2
+    moments[0, 2] = along.teacher**2 + across.teacher**2
+    moments[0, :, :zeros] = 0
+    for power in (1, 2):
+        np.multiply(moments[power - 1], lam, out=moments[power])
     smooth: set[tuple[int, int]] = set()
     while True:
         sums = np.add.reduceat(moments, edges[:-1], axis=-1)
