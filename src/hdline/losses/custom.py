@@ -16,7 +16,7 @@ from jaxtyping import Array
 from hdline.checks import Requirements
 from hdline.losses.base import AbstractLoss
 from hdline.losses.structure import Loss, Structure, probe
-from hdline.numerics import Scalar, epsilon, is_double, ratio
+from hdline.numerics import Scalar, epsilon, is_double
 from hdline.observables import Gaussian
 from hdline.quadrature import legendre_panels
 
@@ -151,8 +151,7 @@ class CustomLoss(AbstractLoss):
             lean = dy / size
             # Stein's identity divides by the spread, which vanishes where X is parallel to X*.
             least = epsilon() ** 0.5 * jnp.abs(dd) + 1e-2 * self.resolution * yy + tiny
-            variance = jnp.maximum(dd - lean**2, 0)
-            spread = jnp.sqrt(variance + least * ratio(least, variance + least))
+            spread = jnp.sqrt(jnp.maximum(dd - lean**2, least))
         noise, noise_weights = self._noise_rule(law.noise_std, stretch)
         y, centre = (size * u)[:, None], (lean * u)[:, None]
 
