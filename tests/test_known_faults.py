@@ -8,7 +8,7 @@ import pytest
 import hdline as hd
 from hdline.tuning.objectives import TimeToTarget
 from tests.catalogue import RULES
-from tests.helpers import rounding
+from tests.helpers import ACCURACY, rounding
 
 ISOTROPIC = hd.problems.isotropic()
 
@@ -39,9 +39,9 @@ def test_gradients_in_a_stopping_time_and_in_a_batch_of_unequal_horizons():
     horizons = jnp.array([0.0, 2.0, 30.0])
     in_rate, in_horizon = jax.jit(jax.vmap(jax.jacrev(both, (0, 1)), (None, 0)))(0.5, horizons)
     # log R falls at the rate 2γ − γ², so the target is met at t = 1/(2γ − γ²).
-    np.testing.assert_allclose(in_rate[:, 0], -horizons, rtol=1e-4)
-    np.testing.assert_allclose(in_horizon[1:, 0], -0.75, rtol=1e-4)
-    np.testing.assert_allclose(in_rate[1:, 1], -1 / 0.75**2, rtol=1e-4)
+    np.testing.assert_allclose(in_rate[:, 0], -horizons, rtol=max(1e-4, ACCURACY))
+    np.testing.assert_allclose(in_horizon[1:, 0], -0.75, rtol=max(1e-4, ACCURACY))
+    np.testing.assert_allclose(in_rate[1:, 1], -1 / 0.75**2, rtol=max(1e-4, ACCURACY))
 
 
 @pytest.mark.parametrize(

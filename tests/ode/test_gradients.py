@@ -91,13 +91,12 @@ def test_rule_fields_noise_and_horizon(name, mode, limit):
 @pytest.mark.slow
 def test_eigenvalues_teacher_and_start_with_repeats_and_from_zero(loss, mode, rule):
     base = problem_for(loss, eigenvalues=np.array([1.0, 1.0, 0.5, 0.2]))
-    rule = {"adagrad": RULES["adagrad"], "polyak": hd.Polyak(), "line_search": hd.LineSearch()}[
-        rule
-    ]
+    make = {"polyak": hd.Polyak, "line_search": hd.LineSearch}.get(rule)
     start = base.start if loss == "phase" else 0 * base.start
 
     def predict(inputs, **options):
         problem = hd.Problem(base.loss, *inputs, base.noise_std)
+        rule = make() if make else hd.AdaGradNorm(0.7, 1.0)  # In the precision now in force.
         return hd.predict(
             problem.limit() if mode == "forward" else problem, rule, [0, 3], **options
         )
@@ -112,7 +111,7 @@ SWITCHES = {
         lambda t: 0.5 + (late - 0.5) * jnp.floor(t / at).clip(0, 1)
     ),
     "search": lambda at, late: hd.Schedule(
-        lambda t: jnp.array([0.5, late])[jnp.searchsorted(jnp.array([at]), t)]
+        lambda t: jnp.array([9, 0.5, late])[jnp.searchsorted(jnp.array([-1, at]), t)]
     ),
 }
 

@@ -6,7 +6,7 @@ from scipy.integrate import solve_ivp
 
 import hdline as hd
 from hdline import schedules
-from tests.helpers import DEPTH, random_problem, standard_error
+from tests.helpers import DEPTH, IS_DOUBLE, random_problem, standard_error
 
 SLOW = pytest.mark.slow
 NOISY = hd.problems.isotropic(noise_std=0.5)
@@ -43,6 +43,8 @@ def grid_around(problem, points):
 )
 def test_adagrad_beats_a_grid_from_starts_far_off(name, points):
     problem, horizon, batch = HARD[name]
+    if name == "no noise" and not IS_DOUBLE:
+        pytest.skip("the best final risk is below float32's floor")
 
     def final(rule):
         return hd.predict(problem, rule, [horizon], batch_size=batch).excess_risk[0]

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from hdline.checks import Requirements
 from hdline.losses.base import AbstractLoss
 from hdline.losses.structure import Loss, Structure, probe
-from hdline.numerics import Scalar, epsilon, is_double
+from hdline.numerics import Scalar, epsilon, is_double, ratio
 from hdline.observables import Gaussian
 from hdline.quadrature import legendre_panels
 
@@ -148,7 +148,7 @@ class CustomLoss(AbstractLoss):
         else:
             u, u_weights = _normal_panels(stretch * jnp.asarray(_TOWARDS_ZERO, float))
             size = jnp.sqrt(yy + epsilon() * jnp.abs(dd) + tiny)
-            lean = dy / size
+            lean = ratio(dy, size)
             # Stein's identity divides by the spread, which vanishes where X is parallel to X*.
             least = epsilon() ** 0.5 * jnp.abs(dd) + 1e-2 * self.resolution * yy + tiny
             spread = jnp.sqrt(jnp.maximum(dd - lean**2, least))
@@ -161,8 +161,10 @@ class CustomLoss(AbstractLoss):
             kinks = planes[:, 0] + planes[:, 1] * y + planes[:, 2] * noise
             bends = stretch * jnp.asarray(_RESIDUAL_BENDS if self.residual_only else _BENDS, float)
             bulk = jnp.broadcast_to(stretch * jnp.asarray(_BULK, float), (len(u), len(_BULK)))
-            marks = (jnp.concatenate([kinks, bends - y], axis=1) - centre) / spread
-            marks = jnp.clip(marks, bulk[0, 0], bulk[0, -1])
+            gaps, reach = jnp.concatenate([kinks, bends - y], axis=1) - centre, bulk[0, -1]
+            # Far marks are never divided, since their derivatives would overflow.
+            is_near = jnp.abs(gaps) < reach * spread
+            marks = jnp.where(is_near, ratio(gaps * is_near, spread), reach * jnp.sign(gaps))
             v, weights = _normal_panels(jnp.sort(jnp.concatenate([bulk, marks], axis=1)))
             value, slope = jnp.vectorize(jax.value_and_grad(self.f))(
                 y + (centre + spread * v), y, noise
@@ -176,13 +178,13 @@ class CustomLoss(AbstractLoss):
         value, slope, slope_v, square, square_v, square_vv = u_weights * by_u
         u_squared = u**2 - jnp.sum(u_weights * u**2)
         # Derivatives in the gap and the label first, and then in the error and the target.
-        alpha, j_ee = slope_v.sum() / spread, square_vv.sum() / spread**2
+        alpha, j_ee = ratio(slope_v.sum(), spread), ratio(square_vv.sum(), spread**2)
         if self.residual_only:
             # Exactly at the optimum, f′ can round to zero on every node.
             alpha = jnp.where(square.sum() == 0, jax.hessian(self.f)(*jnp.zeros(3)), alpha)
-        in_y = (jnp.sum(slope * u) - lean * alpha) / size
-        j_dy = (jnp.sum(square_v * u) / spread - lean * j_ee) / size
-        j_yy = (jnp.sum(square * u_squared) - lean**2 * j_ee - 2 * lean * size * j_dy) / size**2
+        in_y = ratio(jnp.sum(slope * u) - lean * alpha, size)
+        j_dy = ratio(ratio(jnp.sum(square_v * u), spread) - lean * j_ee, size)
+        j_yy = ratio(jnp.sum(square * u_squared) - lean**2 * j_ee - 2 * lean * size * j_dy, size**2)
         offset = law.optimum - 1
         return _Means(
             value.sum(),

@@ -77,7 +77,8 @@ class _DenseOutput(diffrax.AbstractLocalInterpolation):
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
         if t1 is not None:
             return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
-        theta = ratio(t0 - self.t0, self.t1 - self.t0)
+        # Under `vmap` a member is also read when another saves. An overflow then spoils gradients.
+        theta = jnp.clip(ratio(t0 - self.t0, self.t1 - self.t0), -1, 2)
         weights = functools.reduce(
             lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0
         )

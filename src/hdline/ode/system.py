@@ -264,7 +264,9 @@ class System(eqx.Module):
         # would be singular. Spreading a little of the growth evenly damps it.
         spread = 0.0 if is_double() else 0.1
         held = (1 - spread) * square + spread * live * weights
-        rates = {"square": 2 * (pull(square, cross) + hold * held) + gamma**2 * power}
+        # In this order, no noise has no derivative even where that of γ² overflows.
+        noise = gamma * (gamma * power)
+        rates = {"square": 2 * (pull(square, cross) + hold * held) + noise}
         if "mean" in rows:
             rates["mean"] = pull(rows["mean"], teacher) + (1 - spread) * hold * rows["mean"]
         if "shift" in rows:
@@ -273,10 +275,11 @@ class System(eqx.Module):
             variance = rows["variance"]
             # The part of P that is the squared mean gradient spreads no runs apart.
             of_mean = 0 if setting.is_limit else setting.step_length * lam**2 * (square - variance)
+            excess = gamma * (power - of_mean)
             held -= (1 - spread) * (square - variance)
-            rates["variance"] = 2 * (pull(variance, 0) + hold * held) + gamma**2 * (power - of_mean)
+            rates["variance"] = 2 * (pull(variance, 0) + hold * held) + gamma * excess
         if "moved" in rows:
             shift = rows["shift"]
             rates["moved"] = 2 * pull(rows["moved"] + shift * start, shift * teacher)
-            rates["moved"] += gamma**2 * power
+            rates["moved"] += noise
         return Rates(rates, self._rest(decision.rate, gamma))

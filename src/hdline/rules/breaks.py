@@ -63,12 +63,7 @@ def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) 
     """
     with jax.disable_jit():  # Inlines every nested function.
         traced = jax.make_jaxpr(lambda t: schedule(t))(low[0])
-    tests = [
-        equation
-        for equation in traced.jaxpr.eqns
-        if equation.primitive.name in _DECISIONS
-        and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)  # pyright: ignore
-    ]
+    tests = list(filter(_is_comparison, traced.jaxpr.eqns))
     if not tests:
         return high
     exposed = traced.jaxpr.replace(
@@ -91,8 +86,17 @@ def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) 
         )
         slopes = jax.lax.stop_gradient(slopes)
         flips = (after != margins_and_outcomes(low)[1]) & (slopes != 0) & jnp.isfinite(margins)
-        i = jnp.argmax(flips)
+        i = jnp.argmin(jnp.where(flips, jnp.abs(margins), jnp.inf))
         margin, slope = jnp.where(flips[i], margins[i], 0), jnp.where(flips[i], slopes[i], 1)
         return high - (margin - jax.lax.stop_gradient(margin)) / slope
 
     return jax.vmap(moving)(low, high)
+
+
+def _is_comparison(equation: Any) -> bool:
+    # From JAX 0.12, `searchsorted` is one operation. It flips where t meets the nearest entry.
+    is_search = any(type(value).__name__ == "SearchSorted" for value in equation.params.values())
+    is_search = is_search and equation.invars[1].aval.shape == ()
+    if not (is_search or equation.primitive.name in _DECISIONS):
+        return False
+    return bool(jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating))
