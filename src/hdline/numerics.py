@@ -53,8 +53,10 @@ def root(x: ArrayLike) -> Array:
 
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """A matrix product in full precision, which accelerators do not give by default."""
-    if _SMALL_PRODUCTS_ARE_SERIAL and jnp.ndim(b) == 1 and jnp.size(a) <= 16 * jnp.size(b):
-        terms = jnp.multiply(a, b)
+    is_small = jnp.ndim(b) == 1 and jnp.size(a) <= 16 * jnp.size(b)
+    if is_small and _SMALL_PRODUCTS_ARE_SERIAL and jax.default_backend() == "cpu":
+        # The barrier keeps XLA from computing the vector again for every row.
+        terms = jnp.multiply(a, jax.lax.optimization_barrier(b))
         # Four chains of additions can overlap, where one must wait for itself.
         chains = jnp.split(terms, math.gcd(jnp.size(b), 4), axis=-1)
         return functools.reduce(jnp.add, chains).sum(axis=-1)
