@@ -43,8 +43,11 @@ def curves(results: xarray.Dataset) -> Picture:
                 )
             plot.label_axes(ax, plot.TIME_LABELS[time], plot.AXIS_LABELS[quantity])
             ax.set_title(_label(results, panel), fontsize="medium")
-    axes[0, 0].legend(frameon=False, fontsize="small")
-    return _titled(axes[0, 0], title), ""
+    figure = _titled(axes[0, 0], title)
+    # A family of curves leaves no corner of its panel free.
+    entries = axes[0, 0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside right center", frameon=False, fontsize="small")
+    return figure, ""
 
 
 def heat_map(results: xarray.Dataset) -> Picture:
@@ -148,9 +151,20 @@ def _some(results: xarray.Dataset, name: str, most: int) -> list[int]:
 
 
 def _label(results: xarray.Dataset, where: dict[str, int]) -> str:
-    values = {name: results[name].values.tolist()[i] for name, i in where.items()}
-    parts = (v if isinstance(v, str) else f"{name} = {v:.6g}" for name, v in values.items())
-    return plot.as_text(", ".join(parts))
+    entries = (_entries(name, results[name].values.tolist())[i] for name, i in where.items())
+    return plot.as_text(", ".join(entries))
+
+
+def _entries(name: str, values: list[Any]) -> list[str]:
+    """An axis's values in words. Fractions get as few digits as tell them apart."""
+    if isinstance(values[0], str):
+        return values
+    roundings = (
+        [v if float(v).is_integer() else float(f"{v:.{digits}g}") for v in values]
+        for digits in range(3, 17)
+    )
+    shortest = next((rounded for rounded in roundings if len(set(rounded)) == len(values)), values)
+    return [f"{name} = {v}".removesuffix(".0") for v in shortest]
 
 
 def _positions(axis: Any, labels: xarray.DataArray) -> np.ndarray:
