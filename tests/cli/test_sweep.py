@@ -88,7 +88,7 @@ def test_a_change_or_a_second_writer_is_refused(command, config):
         file.write("1.0,1.0\n")
     assert "spectrum.csv changed" in command("sweep", config, "--out", "out")[2]
     config.write_text(CONFIG.replace("b = 1", "b = 2"))
-    assert "the config's rule.b" in command("sweep", config, "--out", "out")[2]
+    assert "the config's rule.b and the data file" in command("sweep", config, "--out", "out")[2]
     assert Path("out/sweep.nc").read_bytes() == before
     Path("spectrum.csv").write_text((CONFIGS / "spectrum.csv").read_text())
     assert command("sweep", config, "--out", "out", "--force")[0] == 0

@@ -54,7 +54,7 @@ class Output:
     def refuse_to_overwrite(self) -> None:
         taken = [name for name in self._names if (self.folder / name).exists()]
         if taken and not (self._force or self.is_repeat):
-            changes = ", ".join(_changes(self._earlier_record(), self.record)[:4])
+            changes = _changes(self._earlier_record(), self.record)
             cause = f": {changes} changed" if changes else ""
             raise ValueError(
                 f"{self.folder} holds {taken[0]} from another run{cause}. "
@@ -66,13 +66,15 @@ class Output:
         return path.read_bytes() if path.is_file() else b""
 
 
-def _changes(earlier: bytes, record: bytes) -> list[str]:
+def _changes(earlier: bytes, record: bytes) -> str:
     """What differs between two records, in words."""
     try:
         old, new = (dict(_entries(tomllib.loads(text.decode()))) for text in (earlier, record))
     except ValueError:
-        return []
-    return [_plainly(key) for key in old | new if old and old.get(key) != new.get(key)]
+        return ""
+    keys = [key for key in old | new if old and old.get(key) != new.get(key)]
+    named = " and ".join(map(_plainly, keys[:2]))
+    return f"{named}, and {len(keys) - 2} more," if keys[2:] else named
 
 
 def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
