@@ -177,9 +177,14 @@ def squares_times(factor):
     return hd.CustomLoss(lambda x, x_star, noise: factor * (x - x_star) ** 2)
 
 
-def schedule_with(late):
-    table = np.array([0.5] * 999 + [late])
-    return hd.Schedule(lambda t: jnp.asarray(table)[jnp.minimum(40 * t, 999).astype(int)], [])
+def schedule_with(late, wrap=lambda function: function):
+    table = jnp.array([0.5] * 999 + [late])
+    return hd.Schedule(wrap(lambda t: table[jnp.minimum(40 * t, 999).astype(int)]), [])
+
+
+def random_schedule(late):
+    keys = jax.random.split(jax.random.key(round(100 * late)), 1000)
+    return hd.Schedule(lambda t: jax.random.uniform(keys[t.astype(int)]), [])
 
 
 @pytest.mark.parametrize(
@@ -187,6 +192,8 @@ def schedule_with(late):
     [
         lambda v: (lambda d: power_law(v if d == 41 else 0.1, d=d), RULE, {"d": range(40, 46)}),
         lambda v: (power_law(0.1, d=40), schedule_with(v), {}),
+        lambda v: (power_law(0.1, d=40), schedule_with(v, jax.jit), {}),
+        lambda v: (power_law(0.1, d=40), random_schedule(v), {}),
         lambda v: (power_law(0.1, d=40), type("Scaled", (Scaled,), {"factor": v})(), {}),
         lambda v: (power_law(0.1, d=40, loss=squares_times(v)), RULE, {}),
     ],

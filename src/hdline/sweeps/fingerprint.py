@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import subjaxprs
 
 from hdline.losses import AbstractLoss
 from hdline.observables import Gaussian, Observables, Setting
@@ -106,4 +107,15 @@ def _code_for(leaves: tuple[Any, ...], structure: Any) -> str:
 
 def _code(function: Any, *arguments: Any) -> str:
     """What a JAX function computes, with the values of everything that it closes over."""
-    return hashlib.sha256(function.lower(*arguments).as_text().encode()).hexdigest()
+    traced = function.trace(*arguments)
+    digest = hashlib.sha256(traced.lower().as_text().encode())
+    for values in _constants(traced.jaxpr):  # From JAX 0.12, the text leaves the large ones out.
+        is_key = jnp.issubdtype(jnp.result_type(values), jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(values) if is_key else values).tobytes())
+    return digest.hexdigest()
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    yield from getattr(jaxpr, "consts", ())
+    for inner in subjaxprs(jaxpr):
+        yield from _constants(inner)
