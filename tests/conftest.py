@@ -6,10 +6,18 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
+_X64 = os.environ.get("JAX_ENABLE_X64") != "0"
+jax.config.update("jax_enable_x64", _X64)
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _restore_precision():
+    """The docs' code turns float64 on, which must not reach the tests that follow."""
+    yield
+    jax.config.update("jax_enable_x64", _X64)
 
 
 @pytest.fixture
