@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.helpers import by_precision
+
 
 def curves(path):
     """The rows of a figure's data by panel, series and source, as arrays of t, value, q10, q90."""
@@ -54,10 +56,9 @@ def test_every_figure_shows_what_the_paper_says(command):
     one, two, three, five = (curves(f"out/figure{i}.csv") for i in (1, 2, 3, 5))
     widths = [np.mean(np.diff(one["a", f"d = {2**k}", "sgd"][2:], axis=0)) for k in (8, 10, 12, 14)]
     assert np.all(np.diff(widths) < 0)
-    assert (
-        two["a", "Polyak, s = 3.5", "ode"][1, -1]
-        < 1e-5 * two["a", "line search, s = 3.5", "ode"][1, -1]
-    )
+    polyak, search = (two["a", f"{r}, s = 3.5", "ode"][1, -1] for r in ("Polyak", "line search"))
+    # In float32, a risk stops falling at the square of a few rounding units.
+    assert polyak < by_precision(1e-5 * search, (4 * np.finfo(np.float32).eps) ** 2)
     for data, series in ((three, "‖X₀‖² = 4"), (five, "λ₂ = 1/8")):
         assert data["c", series, "ode"][1, -1] == pytest.approx(
             data["c", series, "law"][1, -1], rel=1e-4
