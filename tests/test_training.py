@@ -39,6 +39,13 @@ def test_the_optimiser_takes_the_steps_of_literal_sgd(name):
         assert state.learning_rate == pytest.approx(step_sizes[step] * 3 / 10)
 
 
+@pytest.mark.usefixtures("single_precision")
+def test_a_numpy_gradient_needs_no_float64():
+    optimiser, gradient = hd.to_optax(hd.Constant(2.0), 8), np.ones(3)
+    updates, _ = optimiser.update(gradient, optimiser.init(gradient))
+    np.testing.assert_array_equal(updates, np.full(3, -0.25, np.float32), strict=True)
+
+
 def test_low_precision_parameters_keep_their_type_and_an_explicit_d_sets_the_units():
     optimiser, gradient = hd.to_optax(hd.Constant(2.0), 8), jnp.ones(3, jnp.bfloat16)
     updates, _ = optimiser.update(gradient, optimiser.init(gradient))

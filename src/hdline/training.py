@@ -76,7 +76,7 @@ def to_optax(
         decision = decide(rule, state.accumulators.value, state.peak, obs, grad_power, length)
         learning_rate = jnp.maximum(decision.step_size, 0) * length
         accumulators = state.accumulators.add(optax.tree.scale(length, decision.rate))
-        updates = jax.tree.map(lambda g: (-learning_rate * g).astype(g.dtype), updates)
+        updates = jax.tree.map(lambda g: (-learning_rate * g).astype(jnp.result_type(g)), updates)
         step = state.step.add(1.0)
         return updates, TrainingState(step, accumulators, decision.peak, state.start, learning_rate)
 
