@@ -26,7 +26,7 @@ def test_the_last_save_is_finite_at_a_long_horizon(horizon):
 def test_the_last_save_is_finite_on_a_break(switch, ulps):
     rule = hd.schedules.Piecewise([1.0, 0.1], [switch])
     curve = hd.predict(ISOTROPIC, rule, [0.0, switch + ulps * np.spacing(switch)])
-    np.testing.assert_allclose(curve.risk, np.exp([0, -switch]) / 2, rtol=1e-5)
+    np.testing.assert_allclose(curve.risk, np.exp([0, -switch]) / 2, rtol=ACCURACY)
 
 
 @pytest.mark.slow
