@@ -9,9 +9,12 @@ from scipy.integrate import quad
 
 import hdline as hd
 from hdline import schedules
+from tests.helpers import ACCURACY, by_precision
 from tests.reference import Reference
 
 ISOTROPIC = hd.problems.isotropic()
+LATE_PULSE = ACCURACY + by_precision(0, 4 * float(np.spacing(np.float32(1e4))))
+"""A pulse of γ = 1 near t = 1e4 also loses a few rounding units of t."""
 CASES = [
     (schedules.Cosine(1.0, 4.0, 0.2), [1, 0.6 + 0.4 / 2**0.5, 0.6, 0.2, 0.2]),
     (schedules.Linear(1.0, 4.0), [1, 0.75, 0.5, 0, 0]),
@@ -32,7 +35,7 @@ def test_a_schedule_has_its_values_and_its_closed_form_risk(schedule, expected):
     curve = hd.predict(ISOTROPIC, schedule, times)
     np.testing.assert_allclose(curve.step_size, expected, atol=1e-14)
     exponent = quad(lambda t: (schedule(t) - 2) * schedule(t), 0, 8, points=range(1, 8))[0]
-    assert curve.risk[-1] == pytest.approx(np.exp(exponent) / 2, rel=1e-5)
+    assert curve.risk[-1] == pytest.approx(np.exp(exponent) / 2, rel=ACCURACY)
 
 
 def pulse(start, width, t):
@@ -45,7 +48,7 @@ def test_a_short_pulse_is_found_and_taken_exactly(place, share):
     rule = hd.Schedule(jax.tree_util.Partial(pulse, jnp.array(start), jnp.array(width)))
     inside = min(width, 1e4 - start)
     expected = np.exp(-inside - (1e4 - inside) * 1e-4 * (2 - 1e-4)) / 2
-    assert hd.predict(ISOTROPIC, rule, [1e4]).risk[0] == pytest.approx(expected, rel=1e-5)
+    assert hd.predict(ISOTROPIC, rule, [1e4]).risk[0] == pytest.approx(expected, rel=LATE_PULSE)
 
 
 def test_a_smooth_pulse_and_an_infinite_slope():
@@ -54,13 +57,13 @@ def test_a_smooth_pulse_and_an_infinite_slope():
 
     exponent = quad(lambda t: (schedule(t) - 2) * schedule(t), 0, 1e4, points=[6178, 6183])[0]
     curve = hd.predict(ISOTROPIC, hd.Schedule(schedule), [1e4])
-    assert curve.risk[0] == pytest.approx(np.exp(exponent) / 2, rel=1e-5)
+    assert curve.risk[0] == pytest.approx(np.exp(exponent) / 2, rel=LATE_PULSE)
 
 
 def test_a_stiff_system_follows_its_schedule_between_steps():
     rule, times = schedules.Cosine(1.0, 1e9, 0.01), np.linspace(1e6, 1e9, 200)
     curve = hd.predict(hd.problems.isotropic(noise_std=1.0), rule, times)
-    np.testing.assert_allclose(curve.distance_sq, rule(times) / (2 - rule(times)), rtol=1e-5)
+    np.testing.assert_allclose(curve.distance_sq, rule(times) / (2 - rule(times)), rtol=ACCURACY)
 
 
 @pytest.mark.slow
@@ -90,8 +93,9 @@ def test_a_schedule_that_changes_at_every_step_is_followed_or_refused():
 def test_a_fractional_power_may_end_at_zero():
     arguments = hd.problems.isotropic(100), hd.Schedule(lambda t: (1 - t / 20) ** 1.5), [20.0]
     curve, runs = hd.predict(*arguments), hd.simulate(*arguments, key=jax.random.key(0))
-    assert curve.risk[0] == pytest.approx(Reference(*arguments[:2]).ode([20.0])[0, 0], rel=1e-5)
-    np.testing.assert_allclose([curve.step_size, runs.step_size[0]], 0, atol=1e-20)
+    assert curve.risk[0] == pytest.approx(Reference(*arguments[:2]).ode([20.0])[0, 0], rel=ACCURACY)
+    near_zero = by_precision(1e-20, 1e-6**1.5)  # In float32, 1 − t/20 is a few rounding units.
+    np.testing.assert_allclose([curve.step_size, runs.step_size[0]], 0, atol=near_zero)
 
 
 def test_the_last_step_size_of_a_run_is_checked_too():

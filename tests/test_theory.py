@@ -9,7 +9,7 @@ from scipy.integrate import cumulative_simpson, simpson, solve_ivp
 
 import hdline as hd
 from hdline import theory
-from tests.helpers import random_problem
+from tests.helpers import ACCURACY, DEPTH, by_precision, random_problem, rounding
 
 RULE = hd.AdaGradNorm(1.0, 1.0)
 
@@ -31,7 +31,7 @@ def test_the_threshold_is_where_the_exact_recursion_has_radius_one(d, batch, see
     step = np.diag(1 - 2 * batch * rate + batch * (batch + 1) * rate**2) + batch * np.outer(
         rate, rate
     )
-    assert np.linalg.eigvalsh(step[:d, :d]).max() == pytest.approx(1, abs=1e-12)
+    assert np.linalg.eigvalsh(step[:d, :d]).max() == pytest.approx(1, abs=rounding(1e-12))
     assert theory.stability_threshold(problem.limit(), batch) == pytest.approx(2 / lam.mean())
 
 
@@ -73,7 +73,7 @@ def test_isotropic_adagrad_is_a_scalar_equation():
     times = np.linspace(0, 10, 11)
     expected = solve_ivp(rates, (0, 10), [0.5, 0], t_eval=times, rtol=1e-10, atol=1e-16).y[0]
     curve = hd.predict(hd.problems.isotropic(), hd.AdaGradNorm(0.5, 2.0), times)
-    np.testing.assert_allclose(curve.risk, expected, rtol=1e-5)
+    np.testing.assert_allclose(curve.risk, expected, rtol=ACCURACY)
 
 
 @given(st.floats(-3, 2), st.floats(-2, 2), st.integers(0, 1000))
@@ -84,12 +84,15 @@ def test_adagrad_keeps_its_invariant_and_ends_at_its_limit_within_the_bounds(log
     u, kappa = 1 / np.asarray(curve.step_size), lam.mean()
     gained = rule.eta**2 / kappa * 4 * (u - u[0])
     lost = curve.distance_sq[0] - curve.distance_sq + 2 * rule.eta**2 * np.log(u / u[0])
-    np.testing.assert_allclose(gained, lost, rtol=1e-5, atol=1e-6 * curve.distance_sq[0])
+    lost_digits = rounding(0) * rule.eta**2 / kappa * u[0]  # In u − u₀.
+    np.testing.assert_allclose(
+        gained, lost, ACCURACY, ACCURACY / 10 * curve.distance_sq[0] + lost_digits
+    )
     limit, (lower, upper) = (
         theory.adagrad_limit(problem, rule),
         theory.adagrad_bounds(problem, rule),
     )
-    assert curve.step_size[-1] == pytest.approx(float(limit), rel=1e-5)
+    assert curve.step_size[-1] == pytest.approx(float(limit), rel=ACCURACY)
     assert 0 <= lower <= limit <= upper
     assert (lower > 0) == (rule.eta / rule.b < 2 / kappa)
 
@@ -136,12 +139,14 @@ def test_at_the_boundary_of_table_one_the_step_size_falls_like_one_over_log_t():
 @pytest.mark.parametrize("low", [0.5, 0.125, 1 / 32])
 def test_line_search_reaches_its_limit_and_polyak_is_constant(low):
     problem, times = hd.problems.two_level(low=low), np.geomspace(1e-2, 1e5, 50)
-    searched = hd.predict(problem, hd.LineSearch(), times).step_size
+    curve = hd.predict(problem, hd.LineSearch(), times)
+    searched = curve.step_size[curve.risk >= by_precision(0, DEPTH) * curve.risk[0]]
     bound = theory.line_search_lower_bound(problem)
     assert np.all(searched >= bound)
     assert searched[-1] <= 2 * bound
     assert searched[-1] == pytest.approx(float(theory.line_search_limit(1.0, low)), rel=1e-5)
-    np.testing.assert_allclose(hd.predict(problem, hd.Polyak(), times).step_size, 2 / (1 + low))
+    polyak = hd.predict(problem, hd.Polyak(), times).step_size
+    np.testing.assert_allclose(polyak, 2 / (1 + low), rounding(1e-7))
 
 
 def test_the_two_eigenvalue_limit_has_its_known_value():
