@@ -140,7 +140,7 @@ def test_at_the_boundary_of_table_one_the_step_size_falls_like_one_over_log_t():
 def test_line_search_reaches_its_limit_and_polyak_is_constant(low):
     problem, times = hd.problems.two_level(low=low), np.geomspace(1e-2, 1e5, 50)
     curve = hd.predict(problem, hd.LineSearch(), times)
-    searched = curve.step_size[curve.risk >= by_precision(0, DEPTH) * curve.risk[0]]
+    searched = by_precision(curve.step_size, curve.step_size[curve.risk >= DEPTH * curve.risk[0]])
     bound = theory.line_search_lower_bound(problem)
     assert np.all(searched >= bound)
     assert searched[-1] <= 2 * bound
