@@ -8,8 +8,8 @@ import numpy as np
 import hdline as hd
 from benchmarks.inputs import KEY, RULE, power_law, table, up_to
 from benchmarks.timing import heading, megabytes, once, peak_memory, row, times
-from hdline.cli.dataset import load
 from hdline.cli.files.arrays import read_array
+from hdline.cli.learning.dataset import load
 
 
 def growth(rng):

@@ -158,3 +158,12 @@ def test_a_law_refuses_what_it_does_not_cover():
         theory.stability_threshold(random_problem(loss=hd.Logistic()))
     with pytest.raises(ValueError, match="without noise"):
         theory.adagrad_limit(random_problem(noise_std=1.0), RULE)
+
+
+def test_adagrad_with_no_eta_stays_where_it_is():
+    problem, rule = random_problem(), hd.AdaGradNorm(1.0, 0.0)
+    curve = hd.predict(problem, rule, [0, 0.1, 1, 10, 1e9])
+    assert curve.ok
+    np.testing.assert_allclose(curve.risk, curve.risk[0], rtol=rounding(1e-12))
+    laws = theory.adagrad_limit(problem, rule), *theory.adagrad_bounds(problem, rule)
+    np.testing.assert_array_equal(laws, 0)

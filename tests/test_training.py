@@ -69,3 +69,89 @@ def test_a_negative_rate_never_climbs():
     optimiser = hd.to_optax(hd.Schedule(lambda t: t - 1))
     updates, _ = optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)))
     np.testing.assert_array_equal(updates, 0)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "d"),
+    [
+        ([(20,)], 20),
+        ([(20, 3)], 20),
+        ([(1, 20)], 20),
+        ([(20, 3), (3,)], 21),
+        ([(3, 20), (3,)], 21),
+        ([(4, 5), (5, 2)], 30),
+    ],
+)
+def test_the_default_d_counts_the_features_of_a_linear_model(shapes, d):
+    optimiser, params = hd.to_optax(hd.Constant(2.0)), list(map(np.ones, shapes))
+    updates, _ = optimiser.update(params, optimiser.init(params))
+    np.testing.assert_allclose(updates[0], -2 / d, rtol=1e-6)
+
+
+def test_weights_that_could_lie_either_way_need_a_d():
+    with pytest.raises(ValueError, match="3 features or 20"):
+        hd.to_optax(hd.Constant(2.0)).init(np.zeros((3, 20)))
+
+
+def test_a_partition_may_leave_it_no_parameters():
+    params, optimisers = (
+        {"w": jnp.ones(3)},
+        {"a": hd.to_optax(RULES["adagrad"]), "b": optax.sgd(0.1)},
+    )
+    optimiser = optax.partition(optimisers, {"w": "b"})
+    updates, state = optimiser.update(params, optimiser.init(params), params)
+    assert all(np.isfinite(leaf) for leaf in jax.tree.leaves(state))
+    np.testing.assert_allclose(updates["w"], -0.1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rule", [*PRACTICAL.values(), hd.RMSpropNorm(1.0, 1.0, 5.0)])
+def test_optax_can_find_the_parameters_in_the_state(rule):
+    optimiser = hd.to_optax(rule)
+    state = optax.tree.map_params(optimiser, lambda x: 2 * x, optimiser.init(jnp.ones(9)))
+    assert np.all(state.start == 2) == isinstance(rule, hd.DoG | hd.DAdaptation)
+
+
+@pytest.mark.parametrize("name", PRACTICAL)
+def test_the_state_has_one_structure_in_both_precisions(name):
+    def structure(x64):
+        with jax.enable_x64(x64):
+            rule = jax.tree.map(lambda x: jnp.asarray(np.float32(x)), PRACTICAL[name])
+            return jax.tree.structure(hd.to_optax(rule).init(np.ones(9, np.float32)))
+
+    assert structure(True) == structure(False)
+
+
+@pytest.mark.usefixtures("single_precision")
+@pytest.mark.parametrize("boundary", [10**6, 3 * 10**6, 10**7])
+def test_an_optax_schedule_switches_on_its_own_step(boundary):
+    schedule = optax.piecewise_constant_schedule(1.0, {boundary: 0.1})
+    optimiser, params = hd.to_optax(hd.schedules.FromOptax(schedule), 10), jnp.zeros(3)
+    state = optimiser.init(params)
+    state = state._replace(step=state.step.add(boundary - 6.0))
+    for step in range(boundary - 6, boundary + 2):
+        state = optimiser.update(params, state)[1]
+        assert state.learning_rate == pytest.approx(float(schedule(step)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("make", "rate"),
+    [
+        (hd.Constant, 1 / 4),
+        (lambda eta: hd.AdaGradNorm(1e4, eta), 1e-4 / 4),
+        (lambda eta: hd.RMSpropNorm(1e4, eta, 0.0), 1e-4 / 4),
+        (lambda peak: hd.schedules.PowerDecay(peak, exponent=0.0), 1 / 4),
+    ],
+)
+def test_an_injected_warm_up_from_zero(dtype, make, rate):
+    def build(value, d, batch_size):
+        return hd.to_optax(make(value), d, batch_size=batch_size)
+
+    optimiser = optax.inject_hyperparams(build)(optax.linear_schedule(0.0, 1.0, 2), 8, 2)
+    params = jnp.ones(3, dtype)
+    state = optimiser.init(params)
+    for value in (0, 0.5, 1):
+        update = jax.jit(optimiser.update) if value == 1 else optimiser.update
+        updates, state = update(params, state, params)
+        assert updates.dtype == dtype
+        assert state.inner_state.learning_rate == pytest.approx(value * rate, rel=1e-6)

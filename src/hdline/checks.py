@@ -60,6 +60,8 @@ def as_real(name: str, value: Any, kinds: str = "iuf") -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} must be a rectangular array of real numbers.") from None
+    if array.dtype.kind == "V" and jnp.issubdtype(array.dtype, jnp.floating):
+        return array.astype(np.float32)  # NumPy does not count bfloat16 and its kin as floats.
     if array.dtype.kind not in kinds:
         raise ValueError(f"{name} must hold real numbers, but got {value!r:.60}.")
     return array

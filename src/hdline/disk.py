@@ -25,3 +25,15 @@ def write_whole(
         last_check()
         for name in files:
             Path(staging, name).replace(folder / name)
+
+
+def check_writable(folder: Path) -> None:
+    """Fail now, and leave nothing behind, if files could not be written to the folder later."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryDirectory(dir=nearest, prefix=".writing-") as trial:
+            Path(trial, folder.name).mkdir(exist_ok=True)
+    except NotADirectoryError:
+        raise ValueError(f"{folder} must be a folder, but {nearest} is a file.") from None
+    except OSError as error:
+        raise ValueError(f"{folder} cannot be written to: {error.strerror}.") from None

@@ -40,7 +40,7 @@ def _progress(t: Scalar, duration: Scalar) -> Scalar:
 class Cosine(AbstractSchedule):
     """Half a cosine from `peak` to `final` over `duration`, and `final` after that."""
 
-    peak: Parameter = parameter(unit="step_size")
+    peak: Parameter = parameter(NON_NEGATIVE, unit="step_size")
     duration: Parameter = parameter(unit="time")
     final: Parameter = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
 
@@ -56,7 +56,7 @@ class Cosine(AbstractSchedule):
 class Linear(AbstractSchedule):
     """A straight line from `peak` to `final` over `duration`, and `final` after that."""
 
-    peak: Parameter = parameter(unit="step_size")
+    peak: Parameter = parameter(NON_NEGATIVE, unit="step_size")
     duration: Parameter = parameter(unit="time")
     final: Parameter = parameter(NON_NEGATIVE, unit="step_size", default=0.0)
 
@@ -72,7 +72,7 @@ class Linear(AbstractSchedule):
 class PowerDecay(AbstractSchedule):
     """γ = peak·(1 + t/timescale)^(−exponent)."""
 
-    peak: Parameter = parameter(unit="step_size")
+    peak: Parameter = parameter(NON_NEGATIVE, unit="step_size")
     timescale: Parameter = parameter(unit="time", default=1.0)
     exponent: Parameter = parameter(NON_NEGATIVE, default=0.5)
 
@@ -84,7 +84,7 @@ class PowerDecay(AbstractSchedule):
 class WarmupStableDecay(AbstractSchedule):
     """Linearly up to `peak`, level, and linearly down to `final`, for the three given durations."""
 
-    peak: Parameter = parameter(unit="step_size")
+    peak: Parameter = parameter(NON_NEGATIVE, unit="step_size")
     warmup: Parameter = parameter(NON_NEGATIVE, unit="time")
     stable: Parameter = parameter(NON_NEGATIVE, unit="time")
     decay: Parameter = parameter(NON_NEGATIVE, unit="time")
@@ -196,7 +196,9 @@ class FromOptax(AbstractRule):
 
     def _learning_rate(self, step: Scalar) -> Scalar:
         """The schedule sees whole counts. Between them, a trend is followed and a jump is kept."""
-        count = jnp.floor(jax.lax.stop_gradient(step) * (1 + 4 * epsilon()))
+        fixed = jax.lax.stop_gradient(step)
+        # A step worked out from t may fall just short of its whole number.
+        count = jnp.minimum(jnp.floor(fixed * (1 + 4 * epsilon())), jnp.ceil(fixed))
         stride = jnp.ceil(1e-4 * count + 0.5)  # Wide enough for the trend to outweigh rounding.
         before, now, after = (
             self.schedule(jnp.maximum(count + offset, 0).astype(int))

@@ -97,14 +97,14 @@ def adagrad_limit(problem: AnyProblem, rule: AdaGradNorm) -> Scalar:
     level = start - jnp.log(start) + distance_sq / (2 * rule.eta**2)
     # The root above 1 of v − ln v = level. Lambert's W would underflow at exp(−level).
     v = jax.lax.fori_loop(0, 60, lambda _, v: v * ratio(level + jnp.log(v) - 1, v - 1), 2 * level)
-    final = jnp.where(distance_sq > 0, ratio(2, mean * v), rule.eta / rule.b)
+    final = jnp.where((distance_sq > 0) & (rule.eta > 0), ratio(2, mean * v), rule.eta / rule.b)
     return jnp.where(distance_sq < jnp.inf, final, 0)
 
 
 def adagrad_bounds(problem: AnyProblem, rule: AdaGradNorm) -> tuple[Scalar, Scalar]:
     """Bounds on that limit: `adagrad_lower_bound`, and η²/(bη + κD(0)/4) (Prop. 4.2)."""
     mean, distance_sq = _adagrad_scales(problem, rule, _least_squares(problem))
-    upper = rule.eta**2 / (rule.b * rule.eta + mean * distance_sq / 4)
+    upper = ratio(rule.eta**2, rule.b * rule.eta + mean * distance_sq / 4)
     return adagrad_lower_bound(problem, rule), upper
 
 
@@ -121,7 +121,7 @@ def adagrad_lower_bound(
     mean, distance_sq = _adagrad_scales(problem, rule, _modes(problem))
     room = 1 - rule.eta / rule.b * smoothness**2 * mean / (2 * secant)
     spent = mean * smoothness**2 * distance_sq / (4 * rule.eta**2 * secant)
-    return jnp.where(room > 0, 1 / (rule.b / rule.eta + ratio(spent, room)), 0)
+    return jnp.where((room > 0) & (rule.eta > 0), 1 / (rule.b / rule.eta + ratio(spent, room)), 0)
 
 
 def adagrad_with_noise(problem: AnyProblem, rule: AdaGradNorm, times: Any) -> Array:

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import hdline as hd
 from hdline.cli.config import Config, Sgd, Tuning
-from hdline.cli.dataset import load
 from hdline.cli.files.arrays import read_array
 from hdline.cli.files.config import KEYS, KINDS, read_config
+from hdline.cli.learning.dataset import load
 from hdline.cli.sweep_config import SweepConfig
 from hdline.cli.times import save_times
 
@@ -131,4 +131,4 @@ def test_fuzzed_files(tmp_path_factory, name, edits):
     with contextlib.suppress(ValueError, OSError):
         assert read_array(path, "teacher").ndim == 1
     with contextlib.suppress(ValueError, OSError):
-        assert np.isfinite(load(hd.LeastSquares(), path, "teacher").solution).all()
+        assert np.isfinite(load(hd.LeastSquares(), path, "teacher").problem.solution).all()

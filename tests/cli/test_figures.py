@@ -1,4 +1,5 @@
 import csv
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def test_figure_six_takes_colour_images(command):
     predicted, real = (data["a", f"n = {n}", source][1] for source in ("ode", "sgd"))
     np.testing.assert_allclose(real, predicted, rtol=0.1)
     assert predicted[-1] < predicted[0] / 2
+
+
+def test_only_figure_six_needs_scikit_learn(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    status, _, error = command("figures", "6", "--out", "out")
+    assert status == 1
+    assert "pip install scikit-learn" in error
+    monkeypatch.setattr("hdline.cli.figures.FIGURES", {"figure6": None})
+    status, printed, _ = command("figures", "--out", "out")
+    assert status == 0
+    assert "Left out: Figure 6" in printed
+    assert Path("out/table1.csv").exists()
 
 
 def test_an_unknown_figure(command):

@@ -85,7 +85,7 @@ def test_divergence_is_an_answer(command, config):
     [
         ("eta = 1", "etta = 1", "Unknown key 'etta' in [rule]. Did you mean 'eta'?"),
         ("eta = 1", "", "[rule] needs eta"),
-        ("eta = 1", "eta = nan", "eta must be positive"),
+        ("eta = 1", "eta = nan", "eta must be non-negative"),
         ("eta = 1", "eta = 'one'", "real numbers"),
         ("eta = 1", "eta = [1, 2]", "single number"),
         ("[time]", "[times]", "Unknown table 'times'"),
@@ -110,9 +110,10 @@ def test_a_bad_config_gets_one_line_and_writes_nothing(command, config, old, new
 def test_the_installed_command_runs_the_quickstart_in_double_precision(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
     program = Path(sys.executable).with_name("hdline")
+    jupyter = {"MPLBACKEND": "module://a_notebooks_own_backend"}
     subprocess.run(
         [program, "run", CONFIGS / "quickstart.toml", "--out", tmp_path],
-        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")},
+        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")} | jupyter,
         check=True,
     )
     assert_prediction_lies_on_sgd(read_curves(tmp_path / "curves.csv"))

@@ -8,12 +8,14 @@ import time
 import tomllib
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray
 
 import hdline as hd
 from hdline.sweeps.store import only_writer
+from tests.helpers import rounding
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CONFIG = """
@@ -56,6 +58,16 @@ def start(config, out, *options, devices=1):
     return process
 
 
+def cluster_of(processes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return [
+            "--coordinator",
+            f"127.0.0.1:{free.getsockname()[1]}",
+            "--processes",
+            str(processes),
+        ]
+
+
 def results_in(folder):
     return xarray.load_dataset(Path(folder, "sweep.nc"))
 
@@ -83,7 +95,8 @@ def test_a_change_or_a_second_writer_is_refused(command, config):
     assert command("sweep", config, "--out", "out")[0] == 0
     before = Path("out/sweep.nc").read_bytes()
     with only_writer(Path("out"), 0):
-        assert "Another sweep is writing" in command("sweep", config, "--out", "out", "--force")[2]
+        error = command("sweep", config, "--out", "out", "--force")[2]
+        assert "Another sweep is writing to out, and holds out/.lock-0" in error
     with Path("spectrum.csv").open("a") as file:
         file.write("1.0,1.0\n")
     assert "spectrum.csv changed" in command("sweep", config, "--out", "out")[2]
@@ -117,6 +130,36 @@ def test_a_full_disk_loses_nothing(command, config, monkeypatch, writes):
     xarray.testing.assert_identical(results_in("out"), results_in("whole"))
 
 
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(RuntimeError("Query interrupted"), 130, "interrupted"), (MemoryError(), 1, "out of memory")],
+)
+def test_a_failed_read_is_tried_again(command, config, monkeypatch, error, status, message):
+    def read_sheet(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hdline.cli.files.arrays.read_sheet", read_sheet)
+        failed, _, said = command("sweep", config, "--out", "out")
+    assert (failed, said.count("\n")) == (status, 1)
+    assert message in said
+    assert command("sweep", config, "--out", "out")[0] == 0
+    assert (results_in("out").status.sel(d=200) != "invalid").all()
+
+
+def test_a_large_seed_is_saved(command):
+    Path("seeds.toml").write_text(
+        '[problem]\nkind = "isotropic"\nd = 50\n[rule]\nkind = "constant"\nstep_size = 0.5\n'
+        "[time]\nhorizon = 2\npoints = 4\n[sgd]\nruns = 2\n"
+        '[sweep]\nmode = "simulate"\naxes = { seed = [1, 3000000000] }\n'
+    )
+    assert command("sweep", "seeds.toml", "--out", "out")[0] == 0
+    cell = results_in("out").sel(seed=3_000_000_000)
+    key = jax.random.key(np.uint32(3_000_000_000))
+    runs = hd.simulate(hd.problems.isotropic(50), hd.Constant(0.5), cell.t.values, key=key, runs=2)
+    np.testing.assert_allclose(cell.risk, runs.risk, rtol=rounding(1e-9))
+
+
 def test_a_dry_run_writes_nothing(command, config):
     status, printed, _ = command("sweep", config, "--out", "out", "--dry-run")
     assert status == 0
@@ -146,26 +189,30 @@ def test_a_bad_sweep_gets_one_line(command, config, old, new, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_resumes_to_the_same_numbers(config, tmp_path, stop):
+def test_a_stopped_sweep_resumes_to_the_same_numbers(command, config, tmp_path):
     config.write_text(CONFIG.replace("points = 21", "points = 1500"))
-    process = start(config, tmp_path / "out")
-    while len(list(tmp_path.glob("out/chunks*/*.npz"))) < 3:
-        assert process.poll() is None
-        time.sleep(0.02)
-    process.send_signal(stop)
-    assert process.wait() == (130 if stop == signal.SIGINT else -signal.SIGKILL)
-    assert not (tmp_path / "out/sweep.nc").exists()
-    assert [start(config, tmp_path / out).wait() for out in ("out", "whole")] == [0, 0]
-    xarray.testing.assert_identical(results_in(tmp_path / "out"), results_in(tmp_path / "whole"))
+    for stop, status, options in (
+        (signal.SIGINT, 130, []),
+        (signal.SIGKILL, -signal.SIGKILL, []),
+        (signal.SIGTERM, -signal.SIGTERM, [*cluster_of(1), "--process-id", "0"]),
+    ):
+        earlier = len(list(tmp_path.glob("out/chunks*/*.npz")))
+        process = start(config, tmp_path / "out", *options)
+        while len(list(tmp_path.glob("out/chunks*/*.npz"))) < earlier + 3:
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert process.wait() == status
+        assert not (tmp_path / "out/sweep.nc").exists()
+    assert [command("sweep", config, "--out", out)[0] for out in ("out", "whole")] == [0, 0]
+    xarray.testing.assert_identical(results_in("out"), results_in("whole"))
 
 
 @pytest.mark.parametrize("mode", ["predict", "simulate"])
 @pytest.mark.slow
 def test_two_processes_with_several_devices_agree_with_one(command, config, mode):
     config.write_text(f'[sweep]\nmode = "{mode}"\n[sgd]\nruns = 4\n{CONFIG}')
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2"]
+    cluster = cluster_of(2)
     processes = [start(config, "split", *cluster, "--process-id", k, devices=3) for k in "01"]
     assert command("sweep", config, "--out", "whole")[0] == 0
     assert [process.wait(300) for process in processes] == [0, 0]

@@ -2,6 +2,7 @@ import functools
 import itertools
 from typing import ClassVar
 
+import duckdb
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +11,10 @@ import xarray
 
 import hdline as hd
 from hdline.sweeps import predicting
-from hdline.sweeps.cells import Outcome, Units
+from hdline.sweeps.cells import Outcome, batches
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.sweep import Sweep
+from hdline.sweeps.units import Units
 from tests.helpers import CURVES, rounding
 
 RULE, KEY, TIMES = hd.AdaGradNorm(1.0, 1.0), jax.random.key(3), np.array([0.0, 0.5, 4.0, 30.0])
@@ -37,11 +39,12 @@ def test_every_predicted_cell_equals_the_direct_call():
             assert_cell_is(results.sel(rule=name, **dict(zip(axes, values, strict=True))), curve)
 
 
-def test_a_bad_cell_harms_no_other():
+def test_a_bad_cell_is_reported_and_harms_no_other(caplog):
     axes = {"d": [0, 40], "step_size": [-1.0, 0.5, 1e3, np.nan]}
     results = hd.sweep(functools.partial(power_law, 0.1), hd.Constant(1.0), TIMES, axes)
     expected = [["invalid"] * 4, ["invalid", "ok", "diverged", "invalid"]]
     assert results.status.values.tolist() == expected
+    assert "1 diverged, 6 invalid" in caplog.text
     assert "step_size must be non-negative" in results.errors
     assert "d must be a whole number" in results.errors
     assert_cell_is(
@@ -254,7 +257,7 @@ def test_any_change_to_the_inputs_changes_the_fingerprint(inputs):
         ({"axes": {"eta": []}}, "at least 1"),
         ({"axes": {"eta": [1, 1]}}, "a value twice"),
         ({"axes": {"eta": ["fast"]}}, "real numbers"),
-        ({"axes": {"eta": [-1]}}, "No cell could be run. eta must be positive"),
+        ({"axes": {"eta": [-1]}}, "No cell could be run. eta must be non-negative"),
         ({"axes": {"seed": [1]}}, "for simulations"),
         ({"axes": {"eta": range(1, 10**4), "b": range(1, 10**4)}}, "cells must be at most"),
         ({"axes": {"eta": [1], "rule.eta": [2]}}, "Two axes set the rule's eta"),
@@ -269,17 +272,60 @@ def test_bad_arguments_are_named(changes, message):
         hd.sweep(**{"problem": power_law(0.1, d=40), "rule": RULE, "times": TIMES, **changes})
 
 
-@pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
-def test_fits_do_not_depend_on_the_scale_of_the_curve(scale):
-    d, steps = np.geomspace(10, 1e4, 31)[:, None], np.geomspace(1, 1e10, 300)
-    # steps^−½ + 1/d is least at steps ∝ d², where it falls as flops^−⅓.
-    curves = {
-        "risk": scale * (steps**-0.5 + 1 / d),
-        "t": steps / d,
-        "pure": scale * steps**-0.7 + 0 * d,
-    }
-    results = xarray.Dataset(
-        {n: (("d", "steps"), v) for n, v in curves.items()}, {"d": d[:, 0], "steps": steps}
-    )
-    assert hd.sweeps.frontier(results).exponent == pytest.approx(-1 / 3, abs=1e-3)
-    np.testing.assert_allclose(hd.sweeps.late_slope(results.pure), -0.7, rtol=1e-9)
+@pytest.mark.parametrize("rule", [RULE, hd.DoG(0.2, 0.5), hd.schedules.Linear(0.3, 5.0)])
+@pytest.mark.parametrize("unit", ["learning_rate", "threshold"])
+def test_a_unit_rescales_the_first_step_size_of_any_rule(rule, unit):
+    problem, zeros = power_law(0.1, d=40), np.zeros(40)
+
+    def first_rate(unit):
+        (batch,) = batches(Grid(problem, rule, {}, 4), np.arange(1), TIMES, Units("t", unit))
+        optimiser = hd.to_optax(batch.take(0).rules, batch_size=4)
+        return optimiser.update(zeros, optimiser.init(zeros), zeros)[1].learning_rate
+
+    factor = 10 if unit == "learning_rate" else hd.theory.stability_threshold(problem, 4)
+    assert first_rate(unit) / first_rate("gamma") == pytest.approx(float(factor), rel=1e-6)
+
+
+def test_adagrad_in_a_training_loops_units():
+    axes = {"d": [40, 90], "batch_size": [1, 5]}
+    rule, problem = hd.AdaGradNorm(1e4, 2.0), functools.partial(power_law, 0.1)
+    results = hd.sweep(problem, rule, TIMES, axes, step_size_unit="learning_rate")
+    np.testing.assert_allclose(results.learning_rate.isel(t=0), 2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rule", [Scaled(), hd.Schedule(jnp.cos), hd.schedules.Warmup(hd.Schedule(jnp.cos), 1.0)]
+)
+def test_a_unit_that_cannot_apply_is_refused(rule):
+    with pytest.raises(ValueError, match="cannot rescale"):
+        hd.sweep(power_law(0.1, d=40), rule, TIMES, step_size_unit="learning_rate")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Query interrupted"),
+        MemoryError(),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."),
+        ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."),
+        duckdb.OutOfMemoryException("Out of Memory Error: failed to allocate data"),
+    ],
+)
+def test_a_failure_of_the_moment_is_not_kept(tmp_path, error):
+    failures = [error]
+
+    def problem(d):
+        if d == 50 and failures:
+            raise failures.pop()
+        return power_law(0.1, d=d)
+
+    with pytest.raises(type(error)):
+        hd.sweep(problem, RULE, TIMES, {"d": [40, 50]}, folder=tmp_path)
+    assert np.isfinite(hd.sweep(problem, RULE, TIMES, {"d": [40, 50]}, folder=tmp_path).risk).all()
+
+
+@pytest.mark.parametrize("large", [2**31, 3 * 10**9, 2**53 + 1, 2**63 + 1, 10**30])
+def test_any_whole_number_on_an_axis_can_be_saved(tmp_path, large):
+    results = hd.sweep(lambda tag: power_law(0.1, d=40), RULE, TIMES, {"tag": [1, large]})
+    results.to_netcdf(tmp_path / "sweep.nc", engine="scipy")
+    assert list(map(int, xarray.load_dataset(tmp_path / "sweep.nc").tag.values)) == [1, large]

@@ -16,6 +16,7 @@ from hdline.checks import SEED, check_count, check_scalar
 from hdline.cli.files.arrays import read_array
 from hdline.cli.files.config import KINDS, ConfigFile, Table
 from hdline.cli.files.reading import checksum
+from hdline.cli.learning.dataset import Dataset
 from hdline.cli.times import save_times
 from hdline.problems.source import AnyProblem
 from hdline.rules import AbstractRule
@@ -57,6 +58,8 @@ class Config:
         self.tables, self._folder = file
         self._resolved: dict[str, Table] = {}
         self._checksums: dict[str, str] = {}
+        self.dataset: Dataset | None = None
+        """What the last problem of the kind "data" was made from."""
 
     @functools.cached_property
     def problem(self) -> AnyProblem:
@@ -116,6 +119,8 @@ class Config:
         problem = self.build_kind(
             name, "problem", table, loss=self.build_kind("loss", "loss", loss)
         )
+        if isinstance(problem, Dataset):
+            self.dataset, problem = problem, problem.problem
         self._resolved[name]["limit"] = limit
         return problem.limit() if limit else problem
 

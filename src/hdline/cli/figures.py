@@ -1,21 +1,29 @@
 """`hdline figures`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from hdline.cli.files.examples import read_images
 from hdline.cli.files.output import Output, as_csv, as_image
-from hdline.cli.files.reading import checksum
+from hdline.cli.files.reading import checksum, reading
+from hdline.cli.files.sheets import read_sheet
+from hdline.cli.files.text import Dialect
 from hdline.figures import FIGURES, table1
 
 _TABLE, _ON_DATA = "table1", "figure6"
+_NO_DIGITS = "Figure 6 needs --data, or scikit-learn's digits: pip install scikit-learn."
 
 
 def main(names: list[str], out: Path, force: bool, data: Path | None) -> None:
-    outputs = {}
-    for name in map(_full_name, names or [*FIGURES, _TABLE]):
+    outputs, chosen = {}, list(map(_full_name, names or [*FIGURES, _TABLE]))
+    if _ON_DATA in chosen and data is None and not find_spec("sklearn"):
+        if names:
+            raise ValueError(_NO_DIGITS)
+        print("Left out:", _NO_DIGITS)
+        chosen.remove(_ON_DATA)
+    for name in chosen:
         extensions = ("csv",) if name == _TABLE else ("png", "pdf", "csv")
         files = [f"{name}.{extension}" for extension in extensions]
         record: dict[str, Any] = {"name": name}
@@ -41,11 +49,23 @@ def main(names: list[str], out: Path, force: bool, data: Path | None) -> None:
 
 def _images(data: Path | None) -> tuple[Any, Any, str]:
     if data is not None:
-        return *read_images(data), data.name
+        return *_read_images(data), data.name
     from sklearn.datasets import load_digits  # Slow to import, and needed only here.
 
     images, labels = load_digits(return_X_y=True)
     return images, labels, "scikit-learn's digits, in place of CIFAR-5m"
+
+
+def _read_images(path: Path) -> tuple[Any, Any]:
+    with reading(path):
+        sheet = read_sheet(path, lambda _: False, Dialect())
+        images, labels = (sheet.columns[sheet.position(name)] for name in "XY")
+        if images.ndim not in (2, 3, 4) or labels.size != len(images):
+            raise ValueError(
+                "X must hold images, such as n×32×32×3, and Y their n labels, "
+                f"but they have shapes {images.shape} and {labels.shape}."
+            )
+        return images, labels.ravel()
 
 
 def _full_name(name: str) -> str:

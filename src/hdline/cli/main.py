@@ -1,18 +1,19 @@
-"""The `hdline` command. It owns JAX's global set-up, so nothing here imports JAX."""
+"""The `hdline` command. It sets JAX up before importing it, so nothing here imports JAX."""
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from platformdirs import user_cache_dir
-
+from hdline.cli import environment
 from hdline.cli.files.config import read_config
-from hdline.cores import usable_cores
+from hdline.disk import check_writable
+from hdline.failures import is_interrupt, is_out_of_memory
+
+_CLUSTER_OPTIONS = ("distributed", "coordinator", "processes", "process_id")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,11 +67,11 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
     flag = {"action": "store_true"}
     groups: dict[str, list[tuple[str, dict[str, Any], str]]] = {
         "what to learn": [
-            ("file", {"metavar": "FILE"}, "a .csv, .tsv, .npz or .parquet file"),
+            ("file", {"metavar": "FILE"}, "a text table, which may be .gz; .npz; or .parquet"),
             ("--target", {**names, "required": True}, "the column to predict; may be repeated"),
             ("--one-hot", flag, "the target holds classes"),
             ("--drop", names, "a column that is no feature; may be repeated"),
-            ("--keep", names, "a feature that looks like a row index"),
+            ("--keep", names, "a feature that would be left out; may be repeated"),
             ("--test", {"metavar": "FILE"}, "held-out rows, with the same columns"),
             ("--holdout", {"type": float, "metavar": "SHARE"}, "or hold out this share, at random"),
         ],
@@ -90,7 +91,11 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
             ("--delimiter", {"metavar": "MARK"}, "what separates cells"),
             ("--decimal", {"choices": ".,", "metavar": "MARK"}, "the decimal mark: . or ,"),
             ("--encoding", {"metavar": "NAME"}, "such as cp1252 or utf-16 (default utf-8)"),
-            ("--no-headings", {"action": "store_false", "dest": "headings"}, "columns are 1, 2, …"),
+            (
+                "--headings",
+                {"action": argparse.BooleanOptionalAction},
+                "a row of numbers names the columns; or none does, and they are 1, 2, …",
+            ),
         ],
     }
     length = command.add_mutually_exclusive_group(required=True)
@@ -102,34 +107,38 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
             group.add_argument(*flags.split(), help=purpose, **settings)
 
 
-def _configure_jax(command: str) -> None:
-    defaults = {
-        "JAX_ENABLE_X64": "1",
-        "JAX_COMPILATION_CACHE_DIR": user_cache_dir("hdline"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        # JAX never caches a program that holds one of Equinox's error callbacks.
-        "EQX_ON_ERROR": "nan",
-        "MPLBACKEND": "agg",
-    }
-    if command == "sweep" and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
+    environment.tolerate_any_encoding()
     options = vars(_parser().parse_args(arguments))
-    _configure_jax(options["command"])
     try:
-        if "config" in options:
-            options["config"] = read_config(options["config"])
-        importlib.import_module(f"hdline.cli.{options.pop('command')}").main(**options)
-    except (ValueError, OSError) as error:
-        has_path = isinstance(error, OSError) and error.filename is not None
-        message = f"{error.filename}: {error.strerror}." if has_path else str(error)  # pyright: ignore
+        _run(options.pop("command"), options)
+    except (Exception, KeyboardInterrupt) as error:
+        if is_interrupt(error):
+            print("hdline: interrupted", file=sys.stderr)
+            return 130
+        if is_out_of_memory(error):
+            message = f"out of memory. {error}"
+        elif isinstance(error, OSError) and error.filename is not None:
+            message = f"{error.filename}: {error.strerror}."
+        elif isinstance(error, ValueError | OSError):
+            message = str(error)
+        else:
+            raise
         print("hdline: error:", " ".join(message.split()), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("hdline: interrupted", file=sys.stderr)
-        return 130
     return 0
+
+
+def _run(command: str, options: dict[str, Any]) -> None:
+    """What can be refused quickly is refused before JAX is imported."""
+    environment.configure_libraries(command)
+    if "config" in options:
+        options["config"] = read_config(options["config"])
+    if "out" in options and not options.get("dry_run"):
+        check_writable(options["out"])
+    if command == "sweep":
+        importlib.import_module("hdline.cli.cluster").join(*map(options.pop, _CLUSTER_OPTIONS))
+    if command != "init":
+        environment.choose_precision()
+    with environment.tended_cache():
+        importlib.import_module(f"hdline.cli.{command}").main(**options)

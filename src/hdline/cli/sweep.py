@@ -20,28 +20,7 @@ from hdline.sweeps.sweep import Sweep
 _RESULTS, _RECORD = "sweep.nc", "resolved.toml"
 
 
-def main(
-    config: ConfigFile,
-    out: Path,
-    force: bool,
-    dry_run: bool,
-    distributed: bool,
-    coordinator: str | None,
-    processes: int | None,
-    process_id: int | None,
-) -> None:
-    if not distributed and [coordinator, processes, process_id].count(None) in (1, 2):
-        raise ValueError("--coordinator, --processes and --process-id must be given together.")
-    if distributed or coordinator:
-        # Processes share nothing but files, so they need no channel for arrays.
-        jax.config.update("jax_cpu_collectives_implementation", None)
-        jax.distributed.initialize(
-            coordinator,
-            processes,
-            process_id,
-            coordinator_bind_address=coordinator,
-            cluster_detection_method=None if distributed else "deactivate",
-        )
+def main(config: ConfigFile, out: Path, force: bool, dry_run: bool) -> None:
     settings = SweepConfig(config)
     if dry_run:
         _print_estimate(settings.plan)

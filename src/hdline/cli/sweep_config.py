@@ -14,10 +14,10 @@ from hdline.cli.files.names import reject_unknown
 from hdline.cli.files.reading import checksum
 from hdline.cli.times import shared_times
 from hdline.rules import AbstractRule
-from hdline.sweeps.cells import Units
 from hdline.sweeps.grid import MAX_CELLS, Grid
 from hdline.sweeps.pictures import PICTURES
 from hdline.sweeps.sweep import Sweep
+from hdline.sweeps.units import Units
 
 _WHOLE = ("d", "v", "batch_size", "seed", "relu_features")
 

@@ -15,7 +15,7 @@ class AdaGradNorm(AbstractRule):
     """γ = η/√A, where A starts at b² and gains ‖g‖²/d² at each step."""
 
     b: Parameter = parameter(unit="gradient")
-    eta: Parameter = parameter(unit="distance")
+    eta: Parameter = parameter(NON_NEGATIVE, unit="distance")
 
     def init(self) -> Scalar:
         return self.b**2
@@ -32,7 +32,7 @@ class RMSpropNorm(AbstractRule):
     """AdaGrad-Norm whose accumulator forgets, at the rate `decay` per unit of t."""
 
     b: Parameter = parameter(unit="gradient")
-    eta: Parameter = parameter(unit="distance")
+    eta: Parameter = parameter(NON_NEGATIVE, unit="distance")
     decay: Parameter = parameter(NON_NEGATIVE, unit="rate")
 
     def init(self) -> Scalar:

@@ -7,12 +7,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from hdline import theory
 from hdline.checks import as_argument, check, parameters
+from hdline.failures import is_transient
 from hdline.problems.source import AnyProblem, check_inputs
 from hdline.results import Curve
 from hdline.rules import AbstractRule
 from hdline.sweeps.grid import Grid, with_fields
+from hdline.sweeps.units import Units
 
 CURVES = ("risk", "excess_risk", "test_risk", "distance_sq", "step_size", "learning_rate")
 _MOST_AT_ONCE = 4096
@@ -34,6 +35,9 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of_error(cls, cells: np.ndarray, error: Exception) -> "Outcome":
+        """An error that says nothing about the cells, such as Ctrl-C, is raised again."""
+        if is_transient(error):
+            raise error
         return cls(cells, {}, str(error) or type(error).__name__)
 
 
@@ -55,11 +59,6 @@ class Batch(NamedTuple):
         return (self.take(slice(i, i + size)) for i in range(0, len(self.cells), size))
 
 
-class Units(NamedTuple):
-    time: str
-    step_size: str
-
-
 def batches(
     grid: Grid, cells: np.ndarray, times: np.ndarray, units: Units
 ) -> Iterator[Batch | Outcome]:
@@ -69,8 +68,6 @@ def batches(
         for part in np.split(group, range(_MOST_AT_ONCE, len(group), _MOST_AT_ONCE)):
             try:
                 built = list(_build(grid, part, times, units))
-            except (OSError, MemoryError):
-                raise  # These may pass, so they must not be recorded as the cells' result.
             except Exception as error:
                 built = [Outcome.of_error(part, error)]
             yield from built
@@ -81,13 +78,8 @@ def _build(
 ) -> Iterator[Batch | Outcome]:
     problem, rule, batch_size, seed = grid.build(cells[0] // grid.group_size)
     check_inputs(problem, rule, times, batch_size)
-    if problem.d is None and (units.time == "steps" or units.step_size == "learning_rate"):
-        raise ValueError("A continuous spectrum has no steps: give the problem a finite d.")
-    d = problem.d or 1
-    times = times * batch_size / d if units.time == "steps" else times
-    factor = d / batch_size if units.step_size == "learning_rate" else 1.0
-    if units.step_size == "threshold":
-        factor = float(theory.stability_threshold(problem, batch_size))
+    times = units.times_for(times, problem, batch_size)
+    factors = units.factors(problem, rule, batch_size)
 
     swept, good = grid.setting_values(rule, cells), np.ones(len(cells), bool)
     rules = jax.tree.map(
@@ -103,7 +95,7 @@ def _build(
                 except ValueError as error:
                     yield Outcome.of_error(cells[bad], error)
             good &= ~bad
-        fields[name] = as_argument(value * (factor if metadata["unit"] == "step_size" else 1.0))
+        fields[name] = as_argument(value * factors.get(metadata["unit"], 1.0))
     if good.any():
         batch = Batch(
             cells, problem, with_fields(rules, fields), as_argument(times), batch_size, seed

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import subjaxprs
 
+from hdline.failures import is_transient
 from hdline.losses import AbstractLoss
 from hdline.observables import Gaussian, Observables, Setting
 from hdline.problems import DataProblem
@@ -42,9 +43,9 @@ class WatchedGrid(Grid):
             if group not in self._digests:
                 try:
                     self.build(group)
-                except (OSError, MemoryError):
-                    raise
-                except Exception:
+                except Exception as error:
+                    if is_transient(error):
+                        raise
                     self._digests[group] = 0
         return np.array([self._digests[group] for group in groups], np.int64)[index]
 

@@ -203,7 +203,9 @@ def _axis(name: str, values: Any) -> Axis:
             labels = labels if len(set(labels)) == len(labels) else list(range(len(labels)))
     if len(set(labels)) < len(labels):
         raise ValueError(f"The axis {name!r} has a value twice.")
-    return Axis(name, np.array(labels), values)
+    # NumPy would round a mix of small and very large whole numbers to floats.
+    is_huge = all(type(label) is int for label in labels) and max(map(abs, labels)) >= 2**63
+    return Axis(name, np.array(labels, object if is_huge else None), values)
 
 
 def _field(name: str) -> str:

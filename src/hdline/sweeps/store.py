@@ -1,6 +1,7 @@
 """Finished chunks on disk, so that a sweep can be resumed and shared between processes."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import shutil
@@ -11,22 +12,38 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from hdline.disk import write_whole
+from hdline.disk import check_writable, write_whole
 from hdline.sweeps.cells import Outcome
+
+_LEASE_SECONDS = 20.0
 
 
 @contextlib.contextmanager
 def only_writer(folder: Path, process: int) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """The lock is freed when its process ends, however that happens."""
+    check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / f".lock-{process}", is_singleton=False).acquire(timeout=0)
-    except filelock.Timeout:
+        lock = _acquire(folder / f".lock-{process}")
+    except filelock.Timeout as error:
         raise ValueError(
-            f"Another sweep is writing to {folder}. Wait for it, or stop it."
+            f"Another sweep is writing to {folder}, and holds {error.lock_file}. "
+            "Wait for it, or stop it."
         ) from None
     with lock:
         yield
+
+
+def _acquire(path: Path) -> filelock.AcquireReturnProxy:
+    try:
+        return filelock.FileLock(path, fallback_to_soft=False).acquire(timeout=0)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    # Some shared file systems have no locks. There the holder keeps renewing a lease, and any
+    # host may take over one that has run out.
+    lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS)
+    return lease.acquire(timeout=1.5 * _LEASE_SECONDS)
 
 
 class Store:

@@ -20,15 +20,16 @@ from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
-from hdline.sweeps.cells import Batch, Outcome, Units, batches
+from hdline.sweeps.cells import Batch, Outcome, batches
 from hdline.sweeps.costs import Costs
 from hdline.sweeps.fingerprint import WatchedGrid, objective_code, traits
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor
 from hdline.sweeps.simulating import Simulator
 from hdline.sweeps.store import Store, only_writer
-from hdline.sweeps.table import FORMAT_VERSION, Table
+from hdline.sweeps.table import FORMAT_VERSION, Table, report_failures
 from hdline.sweeps.tuning import Optimiser
+from hdline.sweeps.units import Units
 
 _OPTIONS = {
     "predict": ("rtol",),
@@ -68,7 +69,7 @@ def sweep(
         batch_size: B, unless it is an axis.
         time_unit: Whether `times` are t, or counts of steps.
         step_size_unit: Whether the rule's step sizes are γ, learning rates γB/d, or shares of
-            each cell's `theory.stability_threshold`.
+            each cell's `theory.stability_threshold`. For AdaGrad-Norm and its kin, that is η/b.
         folder: Where to keep finished chunks, so that the same call resumes. Under
             `jax.distributed` the processes then split the work, and each returns the whole.
         progress: Whether to show a progress bar.
@@ -76,17 +77,21 @@ def sweep(
             and `bounds` to tune.
 
     Returns:
-        The curves, `status` and `ok` over the axes, any runs, and time.
+        The curves, `status` and `ok` over the axes, any runs, and time. If any cell failed, a
+        warning is logged.
     """
     units, inputs = Units(time_unit, step_size_unit), (problem, rule, axes or {}, batch_size)
     if folder is None:
-        return Sweep(Grid(*inputs), times, mode, units, options).run(None, progress)
-    grid = WatchedGrid(*inputs)
-    plan = Sweep(grid, times, mode, units, options)
-    with only_writer(Path(folder), jax.process_index()):
-        store = Store(Path(folder), plan.fingerprint(), grid.digests)
-        store.refuse_others()
-        return plan.run(store, progress)
+        results = Sweep(Grid(*inputs), times, mode, units, options).run(None, progress)
+    else:
+        grid = WatchedGrid(*inputs)
+        plan = Sweep(grid, times, mode, units, options)
+        with only_writer(Path(folder), jax.process_index()):
+            store = Store(Path(folder), plan.fingerprint(), grid.digests)
+            store.refuse_others()
+            results = plan.run(store, progress)
+    report_failures(results)
+    return results
 
 
 class Estimate(NamedTuple):

@@ -1,5 +1,7 @@
 """Gather outcomes into labelled arrays."""
 
+import logging
+
 import numpy as np
 import xarray
 
@@ -8,7 +10,8 @@ from hdline.sweeps.cells import CURVES, Outcome
 from hdline.sweeps.grid import Grid
 
 FORMAT_VERSION = 1
-_MOST_ERRORS = 20
+FAILURES = ["diverged", "solver_failed", "invalid"]
+_MOST_ERRORS, _MOST_NAMED = 20, 4
 
 
 class Table:
@@ -51,7 +54,8 @@ class Table:
             variables[label] = labelled(values, rest or entries)
         variables["status"] = labelled(np.array(STATUSES, object)[self._status], runs)
         variables["ok"] = labelled(self._status == STATUSES.index("ok"), runs)
-        coordinates = {axis.name: axis.labels for axis in grid.axes} | {time: self._times}
+        coordinates = {axis.name: _storable(axis.labels) for axis in grid.axes}
+        coordinates[time] = self._times
         attributes = {"format_version": FORMAT_VERSION, "errors": "\n".join(sorted(self.errors))}
         return xarray.Dataset(variables, coordinates, attributes)
 
@@ -65,3 +69,35 @@ class Table:
             column = np.pad(column, [(0, count) for count in missing], constant_values=np.nan)
         self._values[name] = column
         return column
+
+
+def _storable(labels: np.ndarray) -> np.ndarray:
+    """NetCDF 3 has only 32-bit integers. Larger ones are floats where that is exact, or text."""
+    if labels.dtype.kind not in "iuO" or all(abs(label) < 2**31 for label in labels.tolist()):
+        return labels
+    return labels.astype(float if all(abs(x) <= 2**53 for x in labels.tolist()) else str)
+
+
+def named_cells(chosen: xarray.DataArray) -> str:
+    """The first few cells at which a mask is true, by their labels."""
+    places = np.argwhere(chosen.values)
+    names = [
+        ", ".join(f"{n} = {chosen[n].values[i]}" for n, i in zip(chosen.dims, place, strict=True))
+        for place in places[:_MOST_NAMED]
+    ]
+    more = f"; and {len(places) - len(names):,} more" * (len(places) > len(names))
+    return "; ".join(names) + more
+
+
+def report_failures(results: xarray.Dataset) -> None:
+    """Means and minima skip NaN, so a failed cell could otherwise go unseen."""
+    status = results["status"]
+    counts = [f"{n:,} {name}" for name in FAILURES if (n := int((status == name).sum()))]
+    if counts:
+        logging.getLogger("hdline").warning(
+            "Of the sweep's %s results, some failed (%s): %s. %s",
+            f"{status.size:,}",
+            ", ".join(counts),
+            named_cells(status.isin(FAILURES)),
+            results.attrs["errors"].partition("\n")[0],
+        )

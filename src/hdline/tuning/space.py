@@ -154,7 +154,7 @@ def _likely_ranges(
     distances = [distance / 50, 50 * distance]
     gradients = [distance / step_size / 50, 200 * distance / step_size]
     # A step size is a distance over a gradient, so freezing either moves the other's range.
-    if "distance" in pinned:
+    if np.any(pinned.get("distance", 0)):
         gradients += [np.max(np.asarray(pinned["distance"])) / step for step in steps]
     if "gradient" in pinned:
         distances += [np.max(np.asarray(pinned["gradient"])) * step for step in steps]

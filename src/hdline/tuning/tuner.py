@@ -105,6 +105,8 @@ class Tuner:
         if isinstance(goal, TimeToTarget) and each.max() > np.log(self._horizon):
             value, converged, ranges = np.inf, False, False
             notes[0] = "no setting reaches the target within the horizon; this one comes closest"
+        if stop_time == 0:
+            notes.append("training does not help: the held-out risk is lowest at the start")
         if status != Status.ok:
             notes.append(Status[status])
         return Tuned(

@@ -46,7 +46,7 @@ KINDS = {
         "eigenvalues": ("problems.Problem", "eigenvalues teacher start noise_std"),
         "covariance": ("problems.Problem.from_covariance", "covariance teacher start noise_std"),
         "data": (
-            "cli.dataset.load",
+            "cli.learning.dataset.load",
             f"file target test holdout one_hot drop keep {_FEATURES} seed "
             "headings delimiter decimal encoding",
         ),

@@ -35,8 +35,8 @@ class Output:
         self.folder, self._force, self._record_name = folder, force, record_name
         self.record = _as_record(record)
         self._names = [*names, record_name]
-        if folder.exists() and not folder.is_dir():
-            raise ValueError(f"--out must be a folder, but {folder} is a file.")
+        for path in filter(Path.is_dir, map(folder.joinpath, self._names)):
+            raise ValueError(f"{path} is a folder, where a result must go. Choose another --out.")
         self.refuse_to_overwrite()
 
     @property
@@ -46,10 +46,11 @@ class Output:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         # Another run may have finished in the meantime.
-        write_whole(
-            self.folder, {**files, self._record_name: self.record}, self.refuse_to_overwrite
-        )
-        print(f"wrote {', '.join(self._names)} in {self.folder}")
+        files = {**files, self._record_name: self.record}
+        write_whole(self.folder, files, self.refuse_to_overwrite)
+        for name in set(self._names) - set(files):  # These would be a replaced run's.
+            (self.folder / name).unlink(missing_ok=True)
+        print(f"wrote {', '.join(name for name in self._names if name in files)} in {self.folder}")
 
     def refuse_to_overwrite(self) -> None:
         taken = [name for name in self._names if (self.folder / name).exists()]

@@ -11,6 +11,7 @@ from hdline.checks import as_real
 from hdline.numerics import is_traced
 
 MAX_TARGET_COLUMNS, MAX_TARGET_ENTRIES = 1000, 2 * 10**8
+MAX_VALUE = 1e30
 _CHUNK_ENTRIES = 2**23
 
 Chunk = tuple[Float[np.ndarray, "rows d"], Float[np.ndarray, "rows columns"]]
@@ -55,9 +56,9 @@ class Table:
     def check_values(self) -> None:
         """Squares of these values get squared again, and summed."""
         for name, array in zip(self._names, (self.features, self.targets), strict=True):
-            if not max(float(array.max()), -float(array.min())) < 1e30:
+            if not max(float(array.max()), -float(array.min())) < MAX_VALUE:
                 for i, row in enumerate(array):
-                    for j in np.flatnonzero(~(np.abs(row, dtype=float) < 1e30)):
+                    for j in np.flatnonzero(~(np.abs(row, dtype=float) < MAX_VALUE)):
                         where = f"{name}[{i}, {j}]" if array.ndim == 2 else f"{name}[{i}]"
                         raise ValueError(
                             f"{name} must be finite and below 1e30, but {where} is {row.flat[j]}."
