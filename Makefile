@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-all lint docs bench
+.PHONY: install demo test test-all accelerator lint docs bench
 
 install: .venv/installed
 
@@ -15,11 +15,16 @@ demo: install
 	$(BIN)/hdline run configs/quickstart.toml --out out
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 test-all: install docs
 	$(PYTEST)
 	JAX_ENABLE_X64=0 $(PYTEST) -m "not slow"
+
+# With USE=python, this runs in an environment that already has hdline[test] and JAX for a device.
+REPORT ?= out/accelerator.md
+accelerator: $(if $(USE),,install)
+	$(or $(USE),$(BIN)/python) -m benchmarks.accelerator $(REPORT)
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,9 @@ jax.config.update("jax_enable_x64", _X64)
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+# The workers inherit this. They fill the cores already, so further threads would only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects that live long.
 
 
 @pytest.fixture(autouse=True)
@@ -24,32 +27,3 @@ def _restore_precision():
 def single_precision():
     with jax.enable_x64(False):
         yield
-
-
-_compile_seconds = []
-
-
-def _listen(event, duration, **_):
-    if event.endswith("backend_compile_duration"):
-        _compile_seconds.append(duration)
-
-
-jax.monitoring.register_event_duration_secs_listener(_listen)
-
-
-@pytest.fixture
-def compilations():
-    """A list that gains an entry whenever JAX compiles a program."""
-    _compile_seconds.clear()
-    jax.clear_caches()
-    return _compile_seconds
-
-
-@pytest.fixture(autouse=True)
-def _release_programs():
-    """Compiled programs hold memory maps, of which a process may have only so many."""
-    yield
-    if sum(_compile_seconds) > 60:
-        _compile_seconds.clear()
-        jax.clear_caches()
-        gc.collect()

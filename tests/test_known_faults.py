@@ -10,6 +10,8 @@ from hdline.tuning.objectives import TimeToTarget
 from tests.catalogue import RULES
 from tests.helpers import ACCURACY, rounding
 
+pytestmark = pytest.mark.brief_runs
+
 ISOTROPIC = hd.problems.isotropic()
 
 

@@ -12,11 +12,13 @@ from tests.helpers import ACCURACY, CURVES, DEPTH, assert_same_law, standard_err
 from tests.reference import Reference
 
 KEY = jax.random.key(0)
+TIMES = [0, 0.1, 1, 2.5, 5, 8]
+LITERAL = ["squares", "logistic", "phase", "log_cosh"]
 
 
-def pairs(losses, quick):
+def pairs(losses, marks):
     return [
-        pytest.param(rule, loss, marks=() if quick(rule, loss) else pytest.mark.slow)
+        pytest.param(rule, loss, marks=marks(rule, loss))
         for rule, loss in itertools.product(RULES, losses)
     ]
 
@@ -24,30 +26,33 @@ def pairs(losses, quick):
 def on_diagonal(rule, loss):
     """Each loss once, and on least squares the rules that are left over."""
     i = list(RULES).index(rule)
-    return list(LOSSES).index(loss) == (i if i < len(LOSSES) else 0)
+    return () if list(LOSSES).index(loss) == (i if i < len(LOSSES) else 0) else pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("rule", "loss"),
-    pairs(["squares", "logistic", "phase", "log_cosh"], lambda _, loss: loss == "squares"),
+    ("rule", "loss"), pairs(LITERAL, lambda _, loss: () if loss == "squares" else pytest.mark.slow)
 )
 @pytest.mark.parametrize("limit", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.brief_runs
 def test_predict_matches_the_literal_ode(rule, loss, limit):
-    problem, times = problem_for(loss, 400), [0, 0.1, 1, 2.5, 5, 8]
+    problem = problem_for(loss, 400)
     problem = problem.limit() if limit else problem
-    curve = hd.predict(problem, RULES[rule], times)
+    curve = hd.predict(problem, RULES[rule], TIMES)
     np.testing.assert_allclose(
         [curve.risk, curve.step_size, curve.distance_sq],
-        Reference(problem, RULES[rule], loss).ode(times),
+        Reference(problem, RULES[rule], loss).ode(TIMES),
         rtol=1e-3 if rule in ("dog", "d_adaptation") else ACCURACY,
     )
 
 
 @pytest.mark.parametrize(("rule", "loss"), pairs(LOSSES, on_diagonal))
+@pytest.mark.brief_runs
 def test_predict_matches_the_mean_of_simulate(rule, loss):
-    problem = problem_for(loss, eigenvalues=np.repeat([0.4, 1.0, 1.6], 134))
-    arguments = problem, RULES[rule], [0, 0.1, 1, 2.5, 5, 8]
-    curve, runs = hd.predict(*arguments), hd.simulate(*arguments, key=KEY, runs=100)
+    # The other problems here compress to 384 modes, so this one shares their programs.
+    problem = problem_for(loss, eigenvalues=np.repeat([0.4, 1.0, 1.6], 128))
+    arguments = problem, RULES[rule], TIMES
+    curve = hd.predict(*arguments, compress=False)
+    runs = hd.simulate(*arguments, key=KEY, runs=100)
     assert curve.ok
     assert np.all(runs.ok)
     for name in CURVES:
@@ -76,6 +81,7 @@ def test_simulate_has_the_law_of_literal_sgd(rule, loss):
 
 @pytest.mark.parametrize(("rule", "loss"), list(itertools.product(RULES, LOSSES)))
 @pytest.mark.slow
+@pytest.mark.brief_runs
 def test_starting_at_the_optimum_gives_no_nan(rule, loss):
     base = problem_for(loss, 400)
     problem = hd.Problem(base.loss, base.eigenvalues, base.teacher, base.teacher)
@@ -86,6 +92,7 @@ def test_starting_at_the_optimum_gives_no_nan(rule, loss):
 
 
 @pytest.mark.parametrize("rule", ["polyak", "line_search", "dog", "d_adaptation"])
+@pytest.mark.brief_runs
 def test_sgd_stays_at_the_optimum(rule):
     problem = hd.problems.isotropic(14, start_norm=1.0, overlap=1.0)
     runs = hd.simulate(problem, RULES[rule], [0, 5], key=KEY)
@@ -126,6 +133,7 @@ def test_single_runs_approach_the_limit_like_one_over_root_d():
         ),
     ],
 )
+@pytest.mark.brief_runs
 def test_a_pair_with_no_meaning_says_so(problem, rule, message):
     with pytest.raises(ValueError, match=message):
         hd.predict(problem, rule, [2.0])

@@ -12,6 +12,8 @@ from hdline import schedules
 from tests.helpers import ACCURACY, by_precision
 from tests.reference import Reference
 
+pytestmark = pytest.mark.brief_runs
+
 ISOTROPIC = hd.problems.isotropic()
 LATE_PULSE = ACCURACY + by_precision(0, 4 * float(np.spacing(np.float32(1e4))))
 """A pulse of γ = 1 near t = 1e4 also loses a few rounding units of t."""

@@ -11,6 +11,8 @@ import hdline as hd
 from hdline import theory
 from tests.helpers import ACCURACY, DEPTH, by_precision, random_problem, rounding
 
+pytestmark = pytest.mark.brief_runs
+
 RULE = hd.AdaGradNorm(1.0, 1.0)
 
 

@@ -108,7 +108,8 @@ def test_a_bad_config_gets_one_line_and_writes_nothing(command, config, old, new
 
 
 def test_the_installed_command_runs_the_quickstart_in_double_precision(tmp_path, monkeypatch):
-    monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
+    for name in ("JAX_ENABLE_X64", "XLA_FLAGS", "EQX_ON_ERROR"):
+        monkeypatch.delenv(name, raising=False)
     program = Path(sys.executable).with_name("hdline")
     jupyter = {"MPLBACKEND": "module://a_notebooks_own_backend"}
     subprocess.run(

@@ -46,10 +46,7 @@ def config(tmp_path):
 
 def start(config, out, *options, devices=1):
     """The installed command, in a process of its own."""
-    environment = os.environ | {
-        "JAX_COMPILATION_CACHE_DIR": str(config.parent / "cache"),
-        "JAX_NUM_CPU_DEVICES": str(devices),
-    }
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     program = Path(sys.executable).with_name("hdline")
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

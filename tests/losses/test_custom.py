@@ -10,6 +10,8 @@ from scipy import stats
 import hdline as hd
 from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem
 
+pytestmark = pytest.mark.brief_runs
+
 RULE, TIMES = hd.AdaGradNorm(0.5, 1.0), np.array([0, 0.1, 1, 3, 10, 30])
 SLOW = pytest.mark.slow
 

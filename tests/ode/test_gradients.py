@@ -12,6 +12,8 @@ from hdline import schedules
 from tests.catalogue import LOSSES, problem_for
 from tests.helpers import ACCURACY, by_precision
 
+pytestmark = pytest.mark.brief_runs
+
 SLOW = pytest.mark.slow
 MODES = ["forward", "reverse"]
 RULES = {
@@ -27,10 +29,14 @@ RULES = {
     "power_decay": schedules.PowerDecay(0.9, 2.0, 0.7),
     "free_form": schedules.FreeForm([0.5, 0.9, 0.7, 0.2], 7.5),
 }
+DIFFERENCES = {}
 
 
-def assert_gradient_matches_differences(predict, inputs, mode):
-    """`predict(inputs, **options)` gives a curve. Every leaf of the inputs is checked."""
+def assert_gradient_matches_differences(case, predict, inputs, mode):
+    """`predict(inputs, **options)` gives a curve. Every leaf of the inputs is checked.
+
+    Both modes of one `case` are checked against the same differences.
+    """
     x, unravel = ravel_pytree(inputs)
 
     def score(x, **options):
@@ -41,9 +47,12 @@ def assert_gradient_matches_differences(predict, inputs, mode):
         gradient = jax.jit(jax.jacfwd(lambda x: score(x, adjoint=diffrax.ForwardMode())))(x)
     else:
         gradient = jax.jit(jax.grad(score))(x)
-    with jax.enable_x64(True):
-        fine, x = jax.jit(lambda x: score(x, rtol=1e-11)), np.asarray(x, float)
-        differences = np.array([(fine(x + h) - fine(x - h)) / 2e-5 for h in 1e-5 * np.eye(len(x))])
+    if case not in DIFFERENCES:
+        with jax.enable_x64(True):
+            fine, x = jax.jit(lambda x: score(x, rtol=1e-11)), np.asarray(x, float)
+            steps = 1e-5 * np.eye(len(x))
+            DIFFERENCES[case] = np.array([(fine(x + h) - fine(x - h)) / 2e-5 for h in steps])
+    differences = DIFFERENCES[case]
     floor = ACCURACY / 10 * np.abs(differences).max()
     np.testing.assert_allclose(np.asarray(gradient), differences, 10 * ACCURACY, floor)
 
@@ -74,7 +83,7 @@ def test_rule_fields_noise_and_horizon(name, mode, limit):
         times = jnp.array([0.1 * horizon if limit else 0.801, horizon])
         return hd.predict(problem.limit() if limit else problem, rule, times, **options)
 
-    assert_gradient_matches_differences(predict, (RULES[name], 0.4, 8.0), mode)
+    assert_gradient_matches_differences((name, limit), predict, (RULES[name], 0.4, 8.0), mode)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +110,9 @@ def test_eigenvalues_teacher_and_start_with_repeats_and_from_zero(loss, mode, ru
             problem.limit() if mode == "forward" else problem, rule, [0, 3], **options
         )
 
-    assert_gradient_matches_differences(predict, (base.eigenvalues, base.teacher, start), mode)
+    assert_gradient_matches_differences(
+        (loss, mode, rule), predict, (base.eigenvalues, base.teacher, start), mode
+    )
 
 
 SWITCHES = {

@@ -10,6 +10,8 @@ import pytest
 import hdline as hd
 from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem, rounding
 
+pytestmark = pytest.mark.brief_runs
+
 RULE = hd.AdaGradNorm(1.0, 1.0)
 TIMES = np.array([0, 0.5, 3, 30, 100])
 

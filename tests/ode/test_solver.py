@@ -21,6 +21,8 @@ from tests.helpers import (
     rounding,
 )
 
+pytestmark = pytest.mark.brief_runs
+
 
 class Riccati(eqx.Module):
     """y′ = y² cos t, whose solution from y(0) = ½ is 1/(2 − sin t)."""

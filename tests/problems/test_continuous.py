@@ -7,6 +7,8 @@ from scipy.special import gamma
 import hdline as hd
 from tests.helpers import ACCURACY
 
+pytestmark = pytest.mark.brief_runs
+
 RULE = hd.Constant(0.5)
 
 

@@ -6,6 +6,8 @@ import hdline as hd
 from hdline import problems, theory
 from tests.helpers import by_precision, rounding
 
+pytestmark = pytest.mark.brief_runs
+
 X = np.geomspace(1e-2, 1e10, 25)
 CLOSE = {"rtol": rounding(1e-6), "atol": by_precision(0, 1e-35)}  # Near there, float32 underflows.
 

@@ -5,6 +5,8 @@ import pytest
 import hdline as hd
 from hdline.sweeps import pictures
 
+pytestmark = pytest.mark.brief_runs
+
 
 @pytest.mark.parametrize(
     ("values", "expected"),

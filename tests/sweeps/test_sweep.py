@@ -17,6 +17,8 @@ from hdline.sweeps.sweep import Sweep
 from hdline.sweeps.units import Units
 from tests.helpers import CURVES, rounding
 
+pytestmark = pytest.mark.brief_runs
+
 RULE, KEY, TIMES = hd.AdaGradNorm(1.0, 1.0), jax.random.key(3), np.array([0.0, 0.5, 4.0, 30.0])
 power_law = functools.partial(hd.problems.power_law, 0.2, noise_std=0.3)
 
@@ -79,7 +81,7 @@ def test_dimensions_and_spectra_share_a_program(compilations):
         "b": functools.partial(hd.problems.pareto, 4.0),
     }
     hd.sweep(spectra, RULE, TIMES, {"d": [30, 500, 20_000], "eta": [0.5, 1.0, 2.0]})
-    assert sum(seconds > 0.3 for seconds in compilations) == 1
+    assert sum("predict" in name for name in compilations) == 1
 
 
 @pytest.mark.parametrize(
