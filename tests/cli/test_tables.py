@@ -80,6 +80,12 @@ def test_a_row_index_is_left_out_aloud(read, capsys, heading, cells):
     assert "which numbers the rows" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("cells", [[""] * 4, [f"0{day}.03.2021" for day in "1234"]])
+def test_a_column_with_nothing_to_learn_is_left_out_aloud(read, capsys, cells):
+    assert_is_clean(read(with_column("when", cells)))
+    assert "left out column 'when'" in capsys.readouterr().out
+
+
 def test_options_override_what_is_worked_out(read):
     assert read(with_column("year", range(1, 5)), keep=["year"]).d == 3
     assert_is_clean(read(with_column("name", "wxyz"), drop=["Name"]))
@@ -223,6 +229,8 @@ def test_any_mix_of_habits_gives_the_same_numbers(
     [
         (["1,234.5", "950", "2,000"], [1234.5, 950, 2000]),
         (["1.234,5", "950", "2.000"], [1234.5, 950, 2000]),
+        (["1\xa0234,5", "950", "2 000"], [1234.5, 950, 2000]),
+        (["1'234.5", "950", "2'000"], [1234.5, 950, 2000]),
         (["1.125", "2", "3.375"], [1.125, 2, 3.375]),
         (["1.200", "950", "0.5"], [1.2, 950, 0.5]),
     ],

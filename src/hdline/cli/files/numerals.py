@@ -13,12 +13,15 @@ _GROUPED = {
     decimal: re.compile(rf"\s*[-+−]?[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{decimal}]\d*)?\s*")
     for decimal, thousands in _THOUSANDS_MARK.items()
 }
+_SPACED = re.compile(r"\s*[-+−]?[1-9]\d{0,2}([ \xa0\u202f'’]\d{3})+([.,]\d*)?\s*")
 
 
 def number(cell: str, decimal: str) -> float:
     """NaN if the cell is no number."""
     if (thousands := _THOUSANDS_MARK[decimal]) in cell:
         cell = cell.replace(thousands, "") if _GROUPED[decimal].fullmatch(cell) else ""
+    elif _SPACED.fullmatch(cell):
+        cell = re.sub(r"[\s'’]", "", cell)
     try:  # Python alone would read 2023_01 as 202301.
         return np.nan if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:

@@ -9,8 +9,8 @@ from hdline.cli.files.numerals import MISSING
 from hdline.cli.files.sheets import Sheet, folded
 from hdline.cli.files.text import TEXT
 
-_AMOUNT = re.compile(r"[-+−(]*[$€£¥]? ?[-+−]?\d[\d.,'’ ]*[%$€£¥)]?")
-"""A number in dress, such as $1,200 or 12%, which must not pass for a category."""
+_AMOUNT = re.compile(r"(?!\d+\.\d\d?\.\d+$)[-+−(]*[$€£¥]? ?[-+−]?\d[\d.,'’ ]*[%$€£¥)]?")
+"""A number in dress, such as $1,200 or 12%, which must not pass for text. 4.3.2021 is a date."""
 
 
 class Column(NamedTuple):

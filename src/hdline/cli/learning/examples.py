@@ -139,6 +139,8 @@ def _features(
         count = len(set(column.labels()[~column.is_missing])) if is_text else 0
         if not is_kept and clues.numbers_the_rows(name, j, column.cells, column.values):
             notes.append(f"left out column {name or j + 1!r}, which numbers the rows")
+        elif column.is_missing.all():
+            notes.append(f"left out column {name!r}, which is empty")
         elif not is_kept and count > min(MOST_CATEGORIES, len(column.rows) / 2):
             notes.append(f"left out column {name!r}, which is text with {count:,} different values")
         elif not name and not is_kept:
