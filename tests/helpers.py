@@ -9,6 +9,11 @@ IS_DOUBLE = jax.config.jax_enable_x64
 DOUBLE_ONLY = pytest.mark.skipif(not IS_DOUBLE, reason="about digits that only float64 has")
 
 
+def thorough(cases, *quick):
+    """Parameters of which `make test` runs only the `quick` ones, and `make test-all` the rest."""
+    return [c if c in quick else pytest.param(c, marks=pytest.mark.thorough) for c in cases]
+
+
 def by_precision(double, single):
     return double if IS_DOUBLE else single
 

@@ -25,10 +25,13 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
+MARKS = {"extending": pytest.mark.thorough}
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=() if page.stem == "extending" else pytest.mark.slow)
+        pytest.param(page, id=page.stem, marks=MARKS.get(page.stem, pytest.mark.slow))
         for page in PAGES
         if code_in(page)
     ],

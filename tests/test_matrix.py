@@ -26,7 +26,9 @@ def pairs(losses, marks):
 def on_diagonal(rule, loss):
     """Each loss once, and on least squares the rules that are left over."""
     i = list(RULES).index(rule)
-    return () if list(LOSSES).index(loss) == (i if i < len(LOSSES) else 0) else pytest.mark.slow
+    if list(LOSSES).index(loss) != (i if i < len(LOSSES) else 0):
+        return pytest.mark.slow
+    return pytest.mark.thorough if loss in ("logistic", "log_cosh") else ()
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,7 @@ def test_sgd_stays_at_the_optimum(rule):
     assert np.all(np.isfinite(runs.step_size))
 
 
+@pytest.mark.thorough
 def test_single_runs_approach_the_limit_like_one_over_root_d():
     dimensions, times, spreads = [2**8, 2**10, 2**12, 2**14], np.linspace(0.5, 4, 8), []
     limit = hd.predict(hd.problems.two_level(noise_std=1.0), RULES["adagrad"], times)

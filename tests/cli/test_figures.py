@@ -19,6 +19,7 @@ def curves(path):
     return {key: np.transpose(rows) for key, rows in groups.items()}
 
 
+@pytest.mark.thorough
 def test_figure_four_and_the_table(command):
     assert command("figures", "Fig4", "table1", "--out", "out")[0] == 0
     assert Path("out/figure4.pdf").read_bytes().startswith(b"%PDF")

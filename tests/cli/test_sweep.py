@@ -109,6 +109,7 @@ def test_a_change_or_a_second_writer_is_refused(command, config):
 
 
 @pytest.mark.parametrize("writes", [0, 2])
+@pytest.mark.thorough
 def test_a_full_disk_loses_nothing(command, config, monkeypatch, writes):
     room = iter(range(writes))
 

@@ -7,7 +7,14 @@ import hdline as hd
 from hdline.problems.data.features import standardised, with_unit_rows
 from tests.catalogue import RULES
 from tests.data.literal import adagrad_runs, exact_risks, risk
-from tests.helpers import ACCURACY, assert_curves_close, assert_same_law, rounding, standard_error
+from tests.helpers import (
+    ACCURACY,
+    assert_curves_close,
+    assert_same_law,
+    rounding,
+    standard_error,
+    thorough,
+)
 
 KEY = jax.random.key(0)
 STEPS = np.array([0, 1, 3, 10, 30, 100, 400, 1500])
@@ -57,7 +64,10 @@ def test_half_the_threshold_against_the_exact_mean(case, batch):
 
 @pytest.mark.parametrize(
     "rule",
-    [n if n in ("adagrad", "polyak") else pytest.param(n, marks=pytest.mark.slow) for n in RULES],
+    [
+        *thorough(["adagrad", "polyak"], "adagrad"),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in RULES if n not in ("adagrad", "polyak")),
+    ],
 )
 def test_every_rule_against_real_runs(rule):
     rng = np.random.default_rng(2)

@@ -57,11 +57,13 @@ def problem(loss, noise_std, norm=1.0, lean=0.5):
 @pytest.mark.parametrize(
     ("f", "closed_form", "settings", "rtol"),
     [
-        (absolute, Absolute(), (0.5,), 1e-5),
+        pytest.param(absolute, Absolute(), (0.5,), 1e-5, marks=pytest.mark.thorough),
         (huber, hd.Huber(0.3), (0.2,), 1e-5),
         (huber, hd.Huber(0.3), (0.0, 100.0), 1e-5),
-        (phase, hd.PhaseRetrieval(), (0.0,), 1e-3),
-        (phase, hd.PhaseRetrieval(), (0.0, 1.0, -0.5), 1e-3),
+        pytest.param(phase, hd.PhaseRetrieval(), (0.0,), 1e-3, marks=pytest.mark.thorough),
+        pytest.param(
+            phase, hd.PhaseRetrieval(), (0.0, 1.0, -0.5), 1e-3, marks=pytest.mark.thorough
+        ),
         pytest.param(logistic, hd.Logistic(), (0.0, 1.0, None), 1e-5, marks=SLOW),
         pytest.param(logistic, hd.Logistic(), (1.0, 2.0), 1e-5, marks=SLOW),
         pytest.param(logistic, hd.Logistic(), (0.0, 30.0), 1e-5, marks=SLOW),
@@ -75,6 +77,7 @@ def test_a_custom_loss_matches_its_closed_form(f, closed_form, settings, rtol, l
     assert_curves_close(custom, exact, max(rtol, ACCURACY), depth=by_precision(1e-10, 1e-5))
 
 
+@pytest.mark.thorough
 def test_noise_that_is_not_on_the_label():
     custom = hd.predict(problem(hd.CustomLoss(doubled_noise), 0.1).limit(), RULE, TIMES)
     assert_curves_close(custom, hd.predict(problem(Absolute(), 0.2).limit(), RULE, TIMES), 1e-3)

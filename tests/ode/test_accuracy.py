@@ -15,6 +15,7 @@ from tests.helpers import (
     by_precision,
     random_problem,
     rounding,
+    thorough,
 )
 from tests.reference import Reference
 
@@ -84,16 +85,19 @@ def run(name, limit, **options):
 
 
 LIMITS = [False, pytest.param(True, marks=pytest.mark.slow)]
+SQUARES = [name for name in CASES if "logistic" not in name]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", thorough(CASES, *SQUARES))
 @pytest.mark.parametrize("limit", LIMITS)
 @DOUBLE_ONLY
 def test_five_digits_in_double_precision(name, limit):
     assert_curves_close(run(name, limit), run(name, limit, compress=False, rtol=1e-8), 1e-5, 1e-20)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "fifteen decades"])
+@pytest.mark.parametrize(
+    "name", thorough([name for name in CASES if name != "fifteen decades"], *SQUARES)
+)
 @pytest.mark.parametrize("limit", LIMITS)
 def test_three_digits_in_single_precision(name, limit):
     with jax.enable_x64(False):

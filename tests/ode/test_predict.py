@@ -96,6 +96,7 @@ def test_gradients_match_the_closed_form():
     assert jax.jacfwd(log_risk)(0.3, diffrax.ForwardMode()) == pytest.approx(-7, rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_statistics_survive_compression_even_if_they_are_not_smooth():
     problem = random_problem(3000, noise_std=0.3)
     lam = np.asarray(problem.eigenvalues)

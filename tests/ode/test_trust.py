@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hdline as hd
-from tests.helpers import standard_error
+from tests.helpers import standard_error, thorough
 
 TIMES = np.append(0, np.geomspace(0.02, 20, 15))
 ADAGRAD = hd.AdaGradNorm(0.3, 1.0)
@@ -26,7 +26,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", thorough(CASES, "dominant eigenvalue", "wide", "exact at any d"))
 def test_the_status_says_whether_real_sgd_is_far_off(name):
     problem, rule, far_off = CASES[name]
     curve = hd.predict(problem, rule, TIMES)

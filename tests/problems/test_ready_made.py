@@ -46,7 +46,10 @@ def test_pareto_has_its_exponential_integral(exponent):
         lambda d: problems.pareto(7.5, d=d, start_norm=2.0, overlap=0.3),
         lambda d: problems.marchenko_pastur(2.0, d=d, noise_std=0.5),
         lambda d: problems.power_law(0.2, 0.3, d=d),
-        lambda d: problems.two_level(d, fraction=0.3, loss=hd.Logistic(), start_norm=1.0),
+        pytest.param(
+            lambda d: problems.two_level(d, fraction=0.3, loss=hd.Logistic(), start_norm=1.0),
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_a_large_d_is_close_to_the_continuous_spectrum(family):

@@ -32,7 +32,11 @@ SPECTRA = {
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize("batch", [1, pytest.param(2, marks=pytest.mark.slow), 5])
 @pytest.mark.parametrize(
-    ("loss", "name"), [(hd.LeastSquares(), "squares"), (hd.Logistic(), "logistic")]
+    ("loss", "name"),
+    [
+        (hd.LeastSquares(), "squares"),
+        pytest.param(hd.Logistic(), "logistic", marks=pytest.mark.thorough),
+    ],
 )
 def test_every_path_has_the_law_of_literal_sgd(spectrum, batch, loss, name):
     problem = random_problem(loss=loss, noise_std=0.5, eigenvalues=SPECTRA[spectrum])

@@ -94,7 +94,7 @@ def test_a_switch_among_the_discrete_steps_is_tuned():
     assert np.exp(tuned.value) <= 1.001 * others.excess_risk.min()
 
 
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("x64", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_the_answer_does_not_depend_on_units(x64):
     @jax.enable_x64(x64)
     def tuned(k, x):
@@ -198,6 +198,7 @@ def test_a_problem_at_its_floor_does_not_pull_on_the_others():
     assert together.rule.step_size == pytest.approx(just_enough, rel=1e-2)
 
 
+@pytest.mark.thorough
 def test_a_frozen_field_stays():
     tuned = hd.tune(NOISY, hd.AdaGradNorm(7.0, 1.0), 20.0, frozen=["b"])
     nearby = [

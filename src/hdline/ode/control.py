@@ -140,10 +140,12 @@ def _relative_error(system: System, y0: State, y1: State, estimates: State) -> S
 @final
 class _Controller(diffrax.PIDController):
     def adapt_step_size(self, *arguments: Any, **options: Any) -> Any:
-        keep, t0, t1, *rest = super().adapt_step_size(*arguments, **options)
+        keep, t0, t1, jumped, state, result = super().adapt_step_size(*arguments, **options)
+        # If even a step of no length overflows, give up at once. A whole batch may be waiting.
+        result = diffrax.RESULTS.where(keep | (t1 > t0), result, diffrax.RESULTS.dt_min_reached)
         # A step cut short by a jump moves with that jump. If later steps were multiples of it,
         # they would magnify that movement, and the solver's error with it.
-        return keep, t0, jax.lax.stop_gradient(t1), *rest
+        return keep, t0, jax.lax.stop_gradient(t1), jumped, state, result
 
 
 def controller() -> diffrax.PIDController:
