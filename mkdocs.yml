@@ -9,10 +9,11 @@ nav:
   - When the prediction holds: trust.md
   - Predict and simulate: engines.md
   - Problems, losses and rules: catalogue.md
+  - Optimisers: optimisers.md
   - Real data: data.md
   - Tuning: tuning.md
   - Sweeps and clusters: sweeps.md
-  - Your own loss or rule: extending.md
+  - Your own optimiser, rule or loss: extending.md
   - Configs and files: command.md
   - Gallery: gallery.md
   - Performance: performance.md

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hdline.cores import usable_cores
+from hdline.support.cores import usable_cores
 
 ROOT = Path(__file__).parents[1]
 PYTEST = f"pytest -q --tb=short -n {min(usable_cores(), 6)} --dist worksteal --as-users-compile"

@@ -7,7 +7,7 @@ import hdline as hd
 from benchmarks import baselines
 from benchmarks.inputs import KEY, RULE, power_law, table, up_to
 from benchmarks.timing import heading, once, row, times, warm
-from hdline.problems.source import compressed_source
+from hdline.dynamics.inputs import compressed_source
 
 
 def predicting(problem, horizon):
@@ -49,7 +49,7 @@ def predict(rng):
 
     heading("at d = 100,000", "time", "relative to")
     arrays = np.asarray(problem.eigenvalues), np.asarray(problem.teacher)
-    building = warm(lambda: compressed_source(hd.Problem(problem.loss, *arrays), 1))
+    building = warm(lambda: compressed_source(hd.Problem(problem.loss, *arrays), RULE, 1))
     row(
         "building and compressing",
         building,

@@ -1,4 +1,4 @@
-"""Predict how SGD with an adaptive step size will train, without running it."""
+"""Predict how an optimiser will train, without running it."""
 
 import lazy_loader
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from hdline.numerics import is_traced
+from hdline.support.numerics import is_traced
 
 if TYPE_CHECKING:
-    from hdline.observables import Observables
-    from hdline.problems.source import Source
+    from hdline.problems.observables import Observables
+    from hdline.problems.sources import AbstractSource
 
 
 class Status(eqx.Enumeration):
@@ -37,6 +37,8 @@ class Status(eqx.Enumeration):
 
 STATUSES = ("ok", "diverged", "solver_failed", "invalid", "untrusted")
 """The names of `Status`'s members, in order."""
+CURVES = ("risk", "excess_risk", "step_size", "learning_rate", "distance_sq", "test_risk")
+"""The fields of a `Curve` that hold one number for each run and time."""
 
 
 class Readings(NamedTuple):
@@ -107,7 +109,7 @@ class Curve(eqx.Module):
 
     @classmethod
     def of(
-        cls, source: "Source", t: Any, steps: Any, readings: Readings, status: Status
+        cls, source: "AbstractSource", t: Any, steps: Any, readings: Readings, status: Status
     ) -> "Curve":
         d, batch_size, rows = source.d, source.batch_size, source.rows
         rate = None if d is None else readings.step_size * (batch_size / d)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from hdline.checks import NON_NEGATIVE, Parameter, check_count, check_sorted, parameter
-from hdline.numerics import Scalar, epsilon, ratio
-from hdline.observables import Observables, Setting
+from hdline.problems.observables import Observables
+from hdline.problems.sources import AbstractSource
 from hdline.rules import AbstractRule, AbstractSchedule, Constant, Schedule
 from hdline.rules.breaks import find_breaks
 from hdline.rules.schedule import as_function
+from hdline.support.checks import NON_NEGATIVE, Parameter, check_count, check_sorted, parameter
+from hdline.support.numerics import Scalar, epsilon, ratio
 
 __all__ = [
     "Cosine",
@@ -48,7 +49,7 @@ class Cosine(AbstractSchedule):
         remaining = jnp.sin(jnp.pi / 2 * (1 - _progress(t, self.duration))) ** 2
         return self.peak * remaining + self.final * (1 - remaining)
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
         return self.duration[None]
 
 
@@ -64,7 +65,7 @@ class Linear(AbstractSchedule):
         done = _progress(t, self.duration)
         return self.peak * (1 - done) + self.final * done
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
         return self.duration[None]
 
 
@@ -94,7 +95,7 @@ class WarmupStableDecay(AbstractSchedule):
         done = _progress(t - (self.warmup + self.stable), self.decay)
         return _progress(t, self.warmup) * (self.peak * (1 - done) + self.final * done)
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
         return jnp.cumsum(jnp.stack([self.warmup, self.stable, self.decay]))
 
 
@@ -116,8 +117,8 @@ class Warmup(AbstractSchedule):
     def __call__(self, t: Scalar) -> Scalar:
         return _progress(t, self.duration) * self.schedule(t)
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
-        inner = self.schedule.breaks(horizon, setting)
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
+        inner = self.schedule.breaks(horizon, source)
         return self.duration[None] if inner is None else jnp.append(inner, self.duration)
 
 
@@ -140,7 +141,7 @@ class Piecewise(AbstractSchedule):
     def __call__(self, t: Scalar) -> Scalar:
         return self.values[jnp.sum(jnp.asarray(t)[..., None] >= self.switch_times, axis=-1)]
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
         return self.switch_times
 
 
@@ -178,7 +179,7 @@ class FreeForm(AbstractSchedule):
         tents = jnp.concatenate([ones, done], -1) - jnp.concatenate([done, 0 * ones], -1)
         return jnp.sum(tents * self.values, axis=-1)
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
         return self.knots[1:]
 
 
@@ -189,10 +190,10 @@ class FromOptax(AbstractRule):
     schedule: Callable[[Scalar], Any] = eqx.field(converter=as_function)
 
     def choose(self, state: Any, peak: Any, obs: Observables) -> Scalar:
-        return self._learning_rate(obs.step) / obs.setting.step_length
+        return self._learning_rate(obs.step) / obs.source.step_length
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Breaks:
-        return find_breaks(lambda t: self._learning_rate(t / setting.step_length), horizon)
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Breaks:
+        return find_breaks(lambda t: self._learning_rate(t / source.step_length), horizon)
 
     def _learning_rate(self, step: Scalar) -> Scalar:
         """The schedule sees whole counts. Between them, a trend is followed and a jump is kept."""

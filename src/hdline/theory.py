@@ -4,6 +4,7 @@ They are for least squares, and for the limit without noise unless they say othe
 mean eigenvalue and D(0) = ‖X₀ − X*‖².
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,15 +12,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from hdline.checks import COUNT, NON_NEGATIVE, POSITIVE, as_floats, check, check_type, enforce
+from hdline.dynamics import stability
+from hdline.dynamics.inputs import check_problem, check_rule, gaussian_source, table_threshold
+from hdline.dynamics.linear import linearity
 from hdline.losses import LeastSquares
-from hdline.numerics import Scalar, ratio
-from hdline.observables import Observables
 from hdline.ode.predict import observe
-from hdline.problems import DataProblem, stability
+from hdline.optimisers import SGD, AbstractOptimiser, AnyRule, as_optimiser
+from hdline.problems import AnyProblem, DataProblem
 from hdline.problems.modes import Modes, all_modes
-from hdline.problems.source import AnyProblem, check_problem
+from hdline.problems.observables import Observables
+from hdline.problems.sources import AbstractSource
 from hdline.rules import AbstractRule, AdaGradNorm
+from hdline.support.checks import (
+    COUNT,
+    NON_NEGATIVE,
+    POSITIVE,
+    as_floats,
+    check,
+    check_parameters,
+    check_type,
+    enforce,
+)
+from hdline.support.numerics import Scalar, is_traced, ratio
 
 __all__ = [
     "adagrad_bounds",
@@ -51,29 +65,72 @@ class Exponents(NamedTuple):
     risk: float
 
 
-def stability_threshold(problem: AnyProblem, batch_size: ArrayLike = 1) -> Scalar:
-    """The constant γ above which SGD diverges in mean square, at any d. It is 2/κ in the limit.
+def stability_threshold(
+    problem: AnyProblem, batch_size: ArrayLike = 1, optimiser: AnyRule | None = None
+) -> Scalar:
+    """The constant γ above which training diverges in mean square, at any d.
 
-    For a `DataProblem` it is exact for its rows, and can be far below 2/κ.
+    It is for plain SGD, or for an `optimiser` such as `SGD(0.01, momentum=0.9)`, whose own learning
+    rate is ignored. Multiply it by B/d for a learning rate. Plain SGD's is 2/κ in the limit. For a
+    `DataProblem` it is exact for its rows, and can be far below that.
+    """
+    optimiser = _steady(problem, SGD(0.0) if optimiser is None else optimiser, averaged=False)
+    if isinstance(problem, DataProblem) and not problem.is_limit:
+        if is_traced(optimiser):
+            raise ValueError("A DataProblem's threshold is found on the host: call outside jit.")
+        return as_floats(table_threshold(problem, optimiser, batch_size))
+    return _threshold(_source(problem, batch_size), optimiser)
+
+
+def stationary_risk(
+    problem: AnyProblem, step_size: ArrayLike | AnyRule, batch_size: ArrayLike = 1
+) -> Array:
+    """The risk at which training settles, with noise and at any d; inf if it is unstable.
+
+    `step_size` is a constant γ for plain SGD, or an optimiser whose learning rate is constant.
     """
     if isinstance(problem, DataProblem) and not problem.is_limit:
-        return as_floats(problem.threshold(batch_size))
-    modes = _least_squares(problem)
-    return eqx.filter_jit(stability.threshold)(modes, _coupling(problem, batch_size))
-
-
-def stationary_risk(problem: AnyProblem, step_size: ArrayLike, batch_size: ArrayLike = 1) -> Array:
-    """The risk at which a constant γ settles, with noise and at any d; inf if γ is unstable."""
-    check("step_size", step_size, POSITIVE)
-    if isinstance(problem, DataProblem) and not problem.is_limit:
         raise ValueError("Data has no closed form for this. Use predict, or problem.limit().")
-    modes, coupling = _least_squares(problem), _coupling(problem, batch_size)
-    gain = jnp.vectorize(lambda gamma: stability.noise_gain(modes, coupling, gamma))(step_size)
-    return jnp.where(gain < 1, ratio(problem.noise_std**2 / 2, 1 - gain), jnp.inf)
+    if isinstance(step_size, AbstractRule | AbstractOptimiser):
+        optimiser, source = _steady(problem, step_size, averaged=True), _source(problem, batch_size)
+        if not optimiser.has_constant_rate:
+            raise ValueError("A stationary risk needs a constant learning rate. Use predict.")
+        step_size = stability.constant_step_size(source, optimiser)
+    else:
+        optimiser, source = SGD(0.0), _source(problem, batch_size)
+    check("step_size", step_size, POSITIVE)
+    return _stationary_risk(source, optimiser, as_floats(step_size))
+
+
+@eqx.filter_jit
+def _threshold(source: AbstractSource, optimiser: AbstractOptimiser) -> Scalar:
+    return stability.threshold(source.rescaled(), optimiser)
+
+
+@eqx.filter_jit
+def _stationary_risk(source: AbstractSource, optimiser: AbstractOptimiser, gammas: Array) -> Array:
+    return jnp.vectorize(
+        functools.partial(stability.stationary_risk, source.rescaled(), optimiser)
+    )(gammas)
+
+
+def _steady(problem: AnyProblem, rule: AnyRule, averaged: bool) -> AbstractOptimiser:
+    """The optimiser, which must do the same at every step. Its average counts if `averaged`."""
+    check_problem(problem)
+    check_rule(rule)
+    check_parameters(rule)
+    optimiser = as_optimiser(rule) if averaged else as_optimiser(rule).without_average
+    enforce(linearity(optimiser))
+    if optimiser.reads("step"):
+        raise ValueError(
+            f"This {type(rule).__name__}'s update changes from step to step, so it has neither a "
+            "threshold nor a stationary risk. Use predict."
+        )
+    return optimiser.limit(has_steps=problem.d is not None) if problem.is_limit else optimiser
 
 
 def descent_thresholds(
-    problem: AnyProblem, rule: AbstractRule, times: Any, *, batch_size: ArrayLike = 1
+    problem: AnyProblem, rule: AnyRule, times: Any, *, batch_size: ArrayLike = 1
 ) -> DescentThresholds:
     """The two thresholds along the rule's curve, for any loss and any d.
 
@@ -207,9 +264,9 @@ def _moment(modes: Modes, power: int) -> Scalar:
     return jnp.sum(modes.weights * modes.eigenvalues**power)
 
 
-def _coupling(problem: AnyProblem, batch_size: ArrayLike) -> Scalar:
+def _source(problem: AnyProblem, batch_size: ArrayLike) -> AbstractSource:
     check("batch_size", batch_size, COUNT)
-    return as_floats(stability.self_coupling(problem.d, batch_size, problem.is_limit))
+    return gaussian_source(problem, _least_squares(problem), batch_size)
 
 
 def _adagrad_scales(problem: AnyProblem, rule: AdaGradNorm, modes: Modes) -> tuple[Scalar, Scalar]:

@@ -42,7 +42,8 @@ def test_the_listed_keys_are_those_that_the_builders_take():
     }
     builders |= {Sgd: KEYS["sgd"], Tuning: KEYS["tune"], save_times: f"batch_size {KEYS['time']}"}
     for make, keys in builders.items():
-        taken = set(inspect.signature(make).parameters) - {"loss", "weights", "infinite", "problem"}
+        given = {"loss", "weights", "infinite", "is_rotated", "problem"}
+        taken = set(inspect.signature(make).parameters) - given
         assert taken == set(keys.split())
 
 
@@ -96,7 +97,7 @@ def test_fuzzed_configs(tmp_path_factory, path, data):
             assert SweepConfig(file).plan.grid.size >= 1
         else:
             config = Config(file)
-            assert isinstance(config.rule, hd.AbstractRule)
+            assert isinstance(config.rule, hd.AbstractRule | hd.AbstractOptimiser)
             assert np.all(np.diff(config.times) > 0)
 
 

@@ -78,8 +78,11 @@ OPTIONS = ["--target", "price", "--epochs", 4, "--batch-size", 4, "--holdout", 0
 
 
 @pytest.mark.slow
-def test_the_script_trains_as_the_report_says(command, houses):
-    status, printed, _ = command("data", "houses.csv", *OPTIONS, "--standardise", "--out", "out")
+@pytest.mark.parametrize("extras", [{}, {"momentum": 0.8, "weight_decay": 0.02}])
+def test_the_script_trains_as_the_report_says(command, houses, extras):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in extras.items()]
+    arguments = "houses.csv", *OPTIONS, *flags, "--standardise", "--out", "out"
+    status, printed, _ = command("data", *arguments)
     assert status == 0
     assert Path("out/report.txt").read_text() in printed
     for condition in ("spread", "from the targets", "no bias", "zero weights", "short last"):
@@ -88,7 +91,9 @@ def test_the_script_trains_as_the_report_says(command, houses):
     inputs, targets = map(np.asarray, script["load"]())
     safe = float(re.search(r"safe learning rate +(\S+)", printed)[1])
     problem = hdline.DataProblem(inputs[:401], targets[:401])
-    assert safe == pytest.approx(problem.threshold(4) * 4 / 10, rel=1e-3)
+    threshold = hdline.theory.stability_threshold(problem, 4, hdline.SGD(0.1, **extras))
+    assert safe == pytest.approx(threshold * 4 / 10, rel=1e-3)
+    assert list(script["ADVICE"]) == ["constant", "cosine", "adagrad_norm"]
 
     def held_out_risks(advice, with_replacement):
         rngs = map(np.random.default_rng, range(64))
@@ -127,7 +132,7 @@ def test_there_is_no_best_when_training_does_not_help(command):
     Path("out/train.py").write_text("an earlier run's")
     status, printed, _ = command("data", "stamped.npz", *OPTIONS, "--out", "out", "--force")
     assert status == 0
-    assert printed.count("Training did not help") == 2
+    assert printed.count("Training did not help") == 3
     assert "--standardise, or --drop 'stamp'" in printed
     assert "best" not in printed.lower()
     assert not {"train.py", "constant.toml"} & {path.name for path in Path("out").iterdir()}

@@ -4,14 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
+from scipy.integrate import solve_ivp
 
 import hdline as hd
+from hdline.dynamics.inputs import gaussian_source
+from hdline.ode.jacobian import Jacobian, Linearised, linearise
+from hdline.ode.layout import Adder, Rates, State
 from hdline.ode.rodas import Rodas
-from hdline.ode.state import Jacobian, Rates, State, with_true_sums
 from hdline.ode.system import System
-from hdline.problems.model import Model
 from hdline.problems.modes import all_modes
-from hdline.problems.source import Source
 from tests.helpers import (
     ACCURACY,
     DOUBLE_ONLY,
@@ -24,49 +26,75 @@ from tests.helpers import (
 pytestmark = pytest.mark.brief_runs
 
 
-class Riccati(eqx.Module):
-    """y′ = y² cos t, whose solution from y(0) = ½ is 1/(2 − sin t)."""
+def riccati(t, y, args=None):
+    return jax.tree.map(lambda y: y**2 * jnp.cos(t), y)
 
-    def linearise(self, t, y):
-        half = y.summary * jnp.cos(t)
-        through_summary = Rates({"y": half[None]}, jnp.zeros((1, 0)))
-        split = Jacobian({"y": {"y": half}}, through_summary, {"y": jnp.ones((1, 1))})
-        return split, jax.tree.map(lambda y: -(y**2) * jnp.sin(t), y)
+
+def linearised_riccati(t, y, args):
+    """Half of the Jacobian acts within the mode, and half through the summary."""
+    half = (y.summary * jnp.cos(t)).reshape(1, 1, 1)
+    through_summary = Rates({"y": half}, jnp.zeros((1, 0)))
+    split = Jacobian(
+        {"y": {"y": half}}, through_summary, Adder({("y", False): jnp.ones((1, 1))}, {})
+    )
+    return Linearised(riccati(t, y), split, jax.tree.map(lambda y: -(y**2) * jnp.sin(t), y))
 
 
 @DOUBLE_ONLY
-def test_rodas_and_its_dense_output_have_order_five():
-    times = jnp.linspace(0, 2, 61)
+@pytest.mark.parametrize("lag", [None, 0.2])
+def test_rodas_and_its_dense_output_have_order_five(lag):
+    """The equation is (y + lag·f)′ = f, for f = y² cos t."""
+    times, tau = jnp.linspace(0, 2, 61), lag or 0
+
+    def slope(t, y):
+        return y**2 * (np.cos(t) + tau * np.sin(t)) / (1 + 2 * tau * y * np.cos(t))
+
+    exact = solve_ivp(slope, (0, 2), [0.5], "DOP853", times, rtol=3e-14, atol=0, max_step=0.01).y[0]
 
     @jax.jit
     def errors(step):
-        term = diffrax.ODETerm(lambda t, y, args: jax.tree.map(lambda y: y**2 * jnp.cos(t), y))
-        start = State({"y": jnp.array([0.5])}, jnp.array([0.5]))
-        saveat = diffrax.SaveAt(ts=times)
-        y = diffrax.diffeqsolve(term, Rodas(), 0, 2, step, start, Riccati(), saveat=saveat)
-        error = jnp.abs(y.ys.rows["y"][:, 0] - 1 / (2 - jnp.sin(times)))
+        start = State({"y": jnp.array([[0.5]])}, jnp.array([0.5]))
+        solver, saveat = Rodas(linearised_riccati, lag), diffrax.SaveAt(ts=times + 2 * np.pi)
+        span = 2 * np.pi, 2 * np.pi + 2
+        y = diffrax.diffeqsolve(diffrax.ODETerm(riccati), solver, *span, step, start, saveat=saveat)
+        error = jnp.abs(y.ys.moments["y"][:, 0, 0] - exact)
         return jnp.array([error[-1], error.max()])
 
-    np.testing.assert_allclose(np.log2(errors(1 / 16) / errors(1 / 32)), 5, atol=0.35)
+    orders = np.log2(errors(1 / 16) / errors(1 / 32))
+    if lag is None:
+        np.testing.assert_allclose(orders, 5, atol=0.35)
+    else:  # y is then an algebraic variable, whose dense output has one order less.
+        np.testing.assert_array_less([5 - 0.35, 4 - 0.35], orders)
 
 
-def test_the_structured_solve_inverts_the_true_jacobian():
-    problem = random_problem(5, hd.Logistic(), 0.3)
-    source = Source.of(problem, all_modes(problem).on_device(), 3, is_limit=False)
+@pytest.mark.parametrize(
+    ("loss", "optimiser"),
+    [
+        (hd.Logistic(), hd.SGD(hd.AdaGradNorm(0.5, 2.0))),
+        (hd.LeastSquares(), hd.SGD(hd.DoG(0.5, 2.0), 0.7, True, 0.1, average=hd.Ema(0.9))),
+    ],
+)
+def test_the_structured_solve_inverts_the_true_jacobian(loss, optimiser):
+    problem = random_problem(5, loss, 0.3)
+    source = gaussian_source(problem, all_modes(problem).on_device(), 3)
 
     @eqx.filter_jit
-    def residual(source, rule):
-        system = System(Model(source), rule, with_means=True)
+    def residual(source, optimiser):
+        system = System(source.rescaled(), optimiser, with_means=True)
         t, y = jnp.ones(()), system.initial_state()
-        y = jax.tree.map(lambda y, rate: y + 0.1 * rate, y, system.derivative(t, y))
-        v = with_true_sums(system.weights, jax.tree.map(lambda y: jnp.cos(jnp.arange(y.size)), y))
-        x = system.linearise(t, y)[0].resolvent(7.0)(v)
-        product = jax.jvp(lambda y: system.derivative(t, y), (y,), (x,))[1]
-        return jnp.concatenate(
-            jax.tree.leaves(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v))
-        )
 
-    np.testing.assert_allclose(residual(source, hd.AdaGradNorm(0.5, 2.0)), 0, atol=rounding(1e-11))
+        def rates(y):
+            return system.layout.state_of(system.rates(t, y))
+
+        y = jax.tree.map(lambda y, rate: y + 0.1 * rate, y, rates(y))
+        v = jax.tree.map(lambda y: jnp.cos(jnp.arange(y.size)).reshape(y.shape), y)
+        v = system.layout.adder.with_true_sums(v)
+        x = linearise(t, y, system).jacobian.resolvent(7.0)(v)
+        product = jax.jvp(rates, (y,), (x,))[1]
+        return ravel_pytree(jax.tree.map(lambda x, p, v: x - 7 * p - v, x, product, v))[0]
+
+    tolerance = rounding(1e-11) * (1 if optimiser.is_plain else 10)  # It adds more, larger terms.
+    np.testing.assert_allclose(residual(source, optimiser), 0, atol=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ SPECTRA = {
 )
 def test_every_path_has_the_law_of_literal_sgd(spectrum, batch, loss, name):
     problem = random_problem(loss=loss, noise_std=0.5, eigenvalues=SPECTRA[spectrum])
-    assert len(coordinates_of(problem).hidden) == (2 if spectrum == "repeated" else 0)
+    assert len(coordinates_of(problem, 1).hidden) == (2 if spectrum == "repeated" else 0)
     steps, runs, lam = np.array([0, 1, 3, 25]), 20_000, SPECTRA[spectrum]
     curve = hd.simulate(
         problem, RULE, steps * batch / problem.d,

@@ -31,11 +31,8 @@ def constant_excess(rate, t, noise_std=0.5, scale=1.0):
 
 def grid_around(problem, points):
     distance = np.linalg.norm(problem.start - problem.teacher)
-    etas = distance * np.geomspace(1e-2, 1e2, points)
-    b, eta = np.meshgrid(
-        np.mean(problem.eigenvalues) * distance * np.geomspace(1e-3, 1e3, points), etas
-    )
-    return hd.AdaGradNorm(b.ravel(), eta.ravel())
+    b = float(np.mean(problem.eigenvalues)) * distance * np.geomspace(1e-3, 1e3, points)
+    return {"b": b, "eta": distance * np.geomspace(1e-2, 1e2, points)}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +46,9 @@ def test_adagrad_beats_a_grid_from_starts_far_off(name, points):
     def final(rule):
         return hd.predict(problem, rule, [horizon], batch_size=batch).excess_risk[0]
 
-    best_on_grid = np.nanmin(jax.lax.map(final, grid_around(problem, points)))
+    axes = grid_around(problem, points)
+    grid = hd.sweep(problem, hd.AdaGradNorm(1, 1), [horizon], axes, batch_size=batch)
+    best_on_grid = float(grid.excess_risk.min())
     for start in (hd.AdaGradNorm(1e-3, 1e3), hd.AdaGradNorm(1e3, 1e-3)):
         tuned = hd.tune(problem, start, horizon, batch_size=batch)
         assert final(tuned.rule) <= 1.001 * best_on_grid
@@ -69,10 +68,12 @@ def test_real_sgd_with_the_tuned_rule_is_as_good_as_with_a_grid_of_real_runs(nam
             problem, rule, [horizon], key=key, runs=runs, batch_size=batch
         ).excess_risk
 
-    grid = grid_around(problem, 13)
-    winner = np.nanargmin(jax.vmap(lambda rule: finals(rule, 0, 8).mean())(grid))
+    options = {"mode": "simulate", "runs": 8, "batch_size": batch}
+    grid = hd.sweep(problem, hd.AdaGradNorm(1, 1), [horizon], grid_around(problem, 13), **options)
+    means = grid.excess_risk.mean(["run", "t"], skipna=False)
+    winner = means.isel(means.argmin(...))
     # Fresh runs, since the winner's own were picked for being lucky.
-    rival = finals(jax.tree.map(lambda x: x[winner], grid), 1, 200)
+    rival = finals(hd.AdaGradNorm(float(winner.b), float(winner.eta)), 1, 200)
     tuned = finals(hd.tune(problem, hd.AdaGradNorm(1, 1), horizon, batch_size=batch).rule, 2, 200)
     assert tuned.mean() < rival.mean() + 3 * np.hypot(standard_error(tuned), standard_error(rival))
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 
+from hdline.support.internals import cluster_client
+
 _WAIT_MS = 300_000
 
 
@@ -61,11 +63,7 @@ def gpu_share(hosts: list[str], process_id: int, gpus: int) -> list[int]:
 
 
 def _hosts(processes: int, process_id: int) -> list[str]:
-    # JAX's public ways to exchange data would open every GPU first.
-    from jax._src.distributed import global_state
-
-    client = global_state.client
-    assert client is not None
+    client = cluster_client()
     own = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
     client.key_value_set(f"hdline/host/{process_id}", own)
     return [client.blocking_key_value_get(f"hdline/host/{k}", _WAIT_MS) for k in range(processes)]

@@ -9,12 +9,11 @@ import numpy as np
 
 from hdline.cli.config import Config
 from hdline.ode.predict import predict
+from hdline.optimisers import AnyRule
 from hdline.plot import quantiles
-from hdline.results import Curve, Status
-from hdline.rules import AbstractRule
+from hdline.results import CURVES, Curve, Status
 from hdline.sgd.simulate import simulate
 
-_COLUMNS = ("risk", "excess_risk", "step_size", "learning_rate", "distance_sq", "test_risk")
 _SUMMARISED = {
     "risk": "risk",
     "excess_risk": "excess risk",
@@ -29,7 +28,7 @@ class Comparison(NamedTuple):
     runs: Curve | None
 
     @classmethod
-    def of(cls, config: Config, rule: AbstractRule, also_at: float | None = None) -> "Comparison":
+    def of(cls, config: Config, rule: AnyRule, also_at: float | None = None) -> "Comparison":
         times, sgd = config.times, config.sgd
         if also_at is not None and not np.isclose(times, also_at, rtol=1e-9, atol=0).any():
             times = np.sort(np.append(times, also_at))
@@ -61,9 +60,9 @@ class Comparison(NamedTuple):
         return None if self.is_replaced else self.prediction, self.runs
 
     def columns(self) -> dict[str, Any]:
-        names = ("t", "steps", "epochs", *(() if self.is_replaced else _COLUMNS))
+        names = ("t", "steps", "epochs", *(() if self.is_replaced else CURVES))
         table = {n: values for n in names if (values := getattr(self.prediction, n)) is not None}
-        for name in _COLUMNS:
+        for name in CURVES:
             if getattr(self.runs, name, None) is None:
                 continue
             values = np.asarray(getattr(self.runs, name))

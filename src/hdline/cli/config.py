@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
-from hdline.checks import SEED, check_count, check_scalar
 from hdline.cli.files.arrays import read_array
-from hdline.cli.files.config import KINDS, ConfigFile, Table
+from hdline.cli.files.config import KINDS, NESTED, ConfigFile, Section
 from hdline.cli.files.reading import checksum
 from hdline.cli.learning.dataset import Dataset
 from hdline.cli.times import save_times
-from hdline.problems.source import AnyProblem
-from hdline.rules import AbstractRule
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem
+from hdline.schedules import FromOptax
+from hdline.support.checks import NON_NEGATIVE, POSITIVE, SEED, check_count, check_scalar
 
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _DATA_FILES = ("file", "test")
@@ -51,12 +53,26 @@ class Tuning:
     bounds: Any = None
 
 
+def optax_cosine(
+    peak: float, decay_steps: int, warmup_steps: int = 0, final: float = 0.0
+) -> FromOptax:
+    """Optax's warm-up and cosine, in learning rates. `decay_steps` includes the warm-up."""
+    check_scalar("peak", peak, POSITIVE)
+    check_scalar("final", final, NON_NEGATIVE)
+    check_scalar("warmup_steps", warmup_steps, NON_NEGATIVE)
+    if check_count("decay_steps", decay_steps) <= warmup_steps:
+        raise ValueError("decay_steps includes the warm-up, so it must exceed warmup_steps.")
+    return FromOptax(
+        optax.warmup_cosine_decay_schedule(0.0, peak, warmup_steps, decay_steps, final)
+    )
+
+
 class Config:
     """Each part is built when it is first read, and enters the `record` then."""
 
     def __init__(self, file: ConfigFile) -> None:
         self.tables, self._folder = file
-        self._resolved: dict[str, Table] = {}
+        self._resolved: dict[str, Section] = {}
         self._checksums: dict[str, str] = {}
         self.dataset: Dataset | None = None
         """What the last problem of the kind "data" was made from."""
@@ -66,7 +82,7 @@ class Config:
         return self.build_problem("problem", self.required("problem"))
 
     @functools.cached_property
-    def rule(self) -> AbstractRule:
+    def rule(self) -> AnyRule:
         return self.build_kind("rule", "rule", self.required("rule"))
 
     @functools.cached_property
@@ -83,13 +99,13 @@ class Config:
     def tuning(self) -> Tuning:
         return self.build("tune", Tuning, self.tables.get("tune", {}))
 
-    def record(self) -> dict[str, Table]:
+    def record(self) -> dict[str, Section]:
         """What has been built, with every default filled in, and a checksum of each file read."""
         return copy.deepcopy(self._resolved | {"provenance": self._checksums})
 
-    def build(self, name: str, make: Callable[..., Any], table: Table, **given: Any) -> Any:
+    def build(self, name: str, make: Callable[..., Any], table: Section, **given: Any) -> Any:
         """Call `make` with a table's keys."""
-        hidden = {*given, "weights", "infinite"}
+        hidden = {*given, "weights", "infinite", "is_rotated"}
         known = {k: p for k, p in inspect.signature(make).parameters.items() if k not in hidden}
         values = {key: table.get(key, parameter.default) for key, parameter in known.items()}
         if missing := [key for key, value in values.items() if value is inspect.Parameter.empty]:
@@ -99,20 +115,21 @@ class Config:
         for key in FILE_KEYS:
             if isinstance(values.get(key), str):
                 resolved[key], values[key] = self._read(values[key], key)
-        if isinstance(inner := values.get("schedule"), dict):
-            values["schedule"] = self.build_kind(f"{name}.schedule", "rule", inner)
-            resolved["schedule"] = self._resolved.pop(f"{name}.schedule")
+        for key, family in NESTED.items():
+            if isinstance(inner := values.get(key), dict):
+                values[key] = self.build_kind(f"{name}.{key}", family, inner)
+                resolved[key] = self._resolved.pop(f"{name}.{key}")
         try:
             return make(**values, **given)
         except (ValueError, TypeError) as error:
             raise ValueError(f"In [{name}], {error}") from None
 
-    def build_kind(self, name: str, family: str, table: Table, **given: Any) -> Any:
+    def build_kind(self, name: str, family: str, table: Section, **given: Any) -> Any:
         self._resolved[name] = {"kind": table["kind"]}
         make = pkgutil.resolve_name(f"hdline.{KINDS[family][table['kind']][0]}")
         return self.build(name, make, table, **given)
 
-    def build_problem(self, name: str, table: Table) -> AnyProblem:
+    def build_problem(self, name: str, table: Section) -> AnyProblem:
         if not isinstance(limit := table.get("limit", False), bool):
             raise ValueError(f"In [{name}], limit must be true or false, but it is {limit!r}.")
         loss = self.tables.get("loss", {"kind": "least_squares"})
@@ -127,7 +144,7 @@ class Config:
     def path_of(self, file: str) -> Path:
         return (self._folder / Path(file).expanduser()).resolve()
 
-    def required(self, name: str) -> Table:
+    def required(self, name: str) -> Section:
         if name not in self.tables:
             raise ValueError(f"[{name}] needs a kind, one of {', '.join(KINDS[name])}.")
         return self.tables[name]

@@ -12,7 +12,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from hdline.cores import usable_cores
+from hdline.support.cores import usable_cores
 
 MAX_CACHE_BYTES = 2**29
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([^']+)'")

@@ -41,10 +41,10 @@ def main(names: list[str], out: Path, force: bool, data: Path | None) -> None:
                 print(*(f"{value:19.4f}" for value in row))
             output.write({f"{name}.csv": as_csv(table)})
         else:
-            sheet = FIGURES[name](*inputs.get(name, ()))
-            images = {f"{name}.{kind}": as_image(sheet.figure, kind) for kind in ("png", "pdf")}
-            output.write({**images, f"{name}.csv": as_csv(sheet.data)})
-            plt.close(sheet.figure)
+            page = FIGURES[name](*inputs.get(name, ()))
+            images = {f"{name}.{kind}": as_image(page.figure, kind) for kind in ("png", "pdf")}
+            output.write({**images, f"{name}.csv": as_csv(page.data)})
+            plt.close(page.figure)
 
 
 def _images(data: Path | None) -> tuple[Any, Any, str]:

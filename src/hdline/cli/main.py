@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from hdline.cli import environment
 from hdline.cli.files.config import read_config
-from hdline.disk import check_writable
-from hdline.failures import is_interrupt, is_out_of_memory
+from hdline.support.disk import check_writable
+from hdline.support.failures import is_interrupt, is_out_of_memory
 
 _CLUSTER_OPTIONS = ("distributed", "coordinator", "processes", "process_id")
 
@@ -84,6 +84,9 @@ def _add_data_options(command: argparse.ArgumentParser) -> None:
         ],
         "training": [
             ("--batch-size", {"type": int, "metavar": "B"}, "rows per step (default 1)"),
+            ("--momentum", {"type": float, "metavar": "M"}, "heavy-ball momentum, such as 0.9"),
+            ("--nesterov", flag, "make it Nesterov's momentum"),
+            ("--weight-decay", {"type": float, "metavar": "W"}, "add W·weights to each gradient"),
             ("--runs", {"type": int, "default": 8}, "real runs to check against (default 8)"),
             ("--seed", {"type": int, "default": 0}, "for the split, the features and the runs"),
         ],
@@ -133,7 +136,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
     """What can be refused quickly is refused before JAX is imported."""
     environment.configure_libraries(command)
     if "config" in options:
-        options["config"] = read_config(options["config"])
+        options["file"] = read_config(options.pop("config"))
     if "out" in options and not options.get("dry_run"):
         check_writable(options["out"])
     if command == "sweep":

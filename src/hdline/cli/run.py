@@ -11,11 +11,11 @@ from hdline.cli.files.config import ConfigFile
 from hdline.cli.files.output import Output, as_csv, as_image
 
 
-def main(config: ConfigFile, out: Path, force: bool) -> None:
-    settings = Config(config)
-    rule, _ = settings.rule, settings.times
-    output = Output(out, ["curves.csv", "curves.png"], "resolved.toml", settings.record(), force)
-    comparison = Comparison.of(settings, rule)
+def main(file: ConfigFile, out: Path, force: bool) -> None:
+    config = Config(file)
+    rule, _ = config.rule, config.times
+    output = Output(out, ["curves.csv", "curves.png"], "resolved.toml", config.record(), force)
+    comparison = Comparison.of(config, rule)
     prediction = comparison.prediction
     has_floor = not np.array_equal(prediction.risk, prediction.excess_risk, equal_nan=True)
     quantities = ("risk", "excess_risk", "step_size") if has_floor else ("risk", "step_size")

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from hdline.cli.files.config import ConfigFile
 from hdline.cli.files.output import Output, as_image
 from hdline.cli.sweep_config import SweepConfig
-from hdline.disk import write_whole
+from hdline.support.disk import write_whole
 from hdline.sweeps import pictures
 from hdline.sweeps.store import Store, only_writer
 from hdline.sweeps.sweep import Sweep
@@ -20,17 +20,17 @@ from hdline.sweeps.sweep import Sweep
 _RESULTS, _RECORD = "sweep.nc", "resolved.toml"
 
 
-def main(config: ConfigFile, out: Path, force: bool, dry_run: bool) -> None:
-    settings = SweepConfig(config)
+def main(file: ConfigFile, out: Path, force: bool, dry_run: bool) -> None:
+    config = SweepConfig(file)
     if dry_run:
-        _print_estimate(settings.plan)
+        _print_estimate(config.plan)
         return
-    names = [_RESULTS, *(f"{name}.png" for name in settings.plots)]
-    output = Output(out, names, _RECORD, settings.record(), force)
+    names = [_RESULTS, *(f"{name}.png" for name in config.plots)]
+    output = Output(out, names, _RECORD, config.record(), force)
     with only_writer(out, jax.process_index()):
         output.refuse_to_overwrite()  # Another sweep may have ended since the first look.
-        if (results := _run(settings.plan, output)) is not None:
-            _report(results, settings, out)
+        if (results := _run(config.plan, output)) is not None:
+            _report(results, config, out)
 
 
 def _print_estimate(plan: Sweep) -> None:
@@ -71,14 +71,14 @@ def _finished(path: Path) -> xarray.Dataset:
         raise ValueError(f"{path} is damaged. Pass --force to make it again.") from None
 
 
-def _report(results: xarray.Dataset, settings: SweepConfig, out: Path) -> None:
+def _report(results: xarray.Dataset, config: SweepConfig, out: Path) -> None:
     names, counts = np.unique(results["status"].values.astype(str), return_counts=True)
     kind = "runs" if "run" in results.dims else "cells"
     print(f"{kind}: {', '.join(f'{n:,} {name}' for name, n in zip(names, counts, strict=True))}")
     for error in results.attrs.get("errors", "").splitlines()[:3]:
         print(f"invalid: {error}")
     written = [_RESULTS, _RECORD]
-    for name in settings.plots:
+    for name in config.plots:
         try:
             figure, finding = pictures.PICTURES[name](results)
         except ValueError as error:  # The results are safe, and worth more than a picture.

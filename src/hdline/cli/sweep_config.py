@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from hdline.checks import FINITE, POSITIVE, check_count, check_scalar
 from hdline.cli.config import FILE_KEYS, Config, Sgd
-from hdline.cli.files.config import KINDS, ConfigFile, Table, checked
+from hdline.cli.files.config import KINDS, NESTED, ConfigFile, Section, checked
 from hdline.cli.files.names import reject_unknown
 from hdline.cli.files.reading import checksum
 from hdline.cli.times import shared_times
-from hdline.rules import AbstractRule
+from hdline.optimisers import AnyRule
+from hdline.support.checks import FINITE, POSITIVE, check_count, check_scalar
 from hdline.sweeps.grid import MAX_CELLS, Grid
 from hdline.sweeps.pictures import PICTURES
 from hdline.sweeps.sweep import Sweep
@@ -50,7 +50,7 @@ class SweepConfig:
         self.plots = list(map(str, np.atleast_1d(table.get("plots", usual))))
         reject_unknown(self.plots, PICTURES, "plot", " in [sweep]")
 
-    def record(self) -> dict[str, Table]:
+    def record(self) -> dict[str, Section]:
         """The config with absolute paths, and a checksum of every file that any cell reads."""
         files: dict[str, str] = {}
 
@@ -96,7 +96,7 @@ class SweepConfig:
             raise ValueError(f"Give either [{family}] or [sweep.{family}s], not both.")
         return {label: make(f"sweep.{family}s.{label}", table) for label, table in several.items()}
 
-    def _problem(self, name: str, table: Table) -> Any:
+    def _problem(self, name: str, table: Section) -> Any:
         def make(**values: Any) -> Any:
             return self._config.build_problem(name, table | values)
 
@@ -106,19 +106,22 @@ class SweepConfig:
         )
         return make
 
-    def _rule(self, name: str, table: Table) -> AbstractRule:
+    def _rule(self, name: str, table: Section) -> AnyRule:
         """A field that an axis sets need not be in the table."""
         swept = {axis.removeprefix("rule.") for axis in self._axes}
 
-        def filled(table: Table, prefix: str) -> Table:
-            keys = KINDS["rule"][table["kind"]][1].split()
-            table = {key: 1.0 for key in keys if prefix + key in swept} | table
-            inner = table.get("schedule")
-            return table | (
-                {"schedule": filled(inner, f"{prefix}schedule.")} if isinstance(inner, dict) else {}
-            )
+        def filled(table: Section, family: str, prefix: str) -> Section:
+            keys = KINDS[family][table["kind"]][1].split()
+            # Any value in the field's range will do, since the axis replaces it.
+            table = {key: 0.5 for key in keys if prefix + key in swept} | table
+            inner = {key: value for key, value in table.items() if isinstance(value, dict)}
+            return table | {
+                key: filled(inner[key], family, f"{prefix}{key}.")
+                for key, family in NESTED.items()
+                if key in inner
+            }
 
-        return self._config.build_kind(name, "rule", filled(table, ""))
+        return self._config.build_kind(name, "rule", filled(table, "rule", ""))
 
 
 def _axes(table: Any, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from hdline.checks import POSITIVE, check_count, check_scalar
-from hdline.problems import DataProblem
-from hdline.problems.source import AnyProblem
+from hdline.problems import AnyProblem, DataProblem
 from hdline.results import steps_at
+from hdline.support.checks import POSITIVE, check_count, check_scalar
 
 MAX_POINTS = 10**5
 

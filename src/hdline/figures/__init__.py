@@ -3,7 +3,7 @@
 from hdline.figures.adagrad import figure1, figure3, figure4, table1
 from hdline.figures.line_search import figure2, figure5
 from hdline.figures.multi_pass import figure6
-from hdline.figures.sheet import Sheet
+from hdline.figures.page import Page
 
 FIGURES = {
     "figure1": figure1,
@@ -14,4 +14,4 @@ FIGURES = {
     "figure6": figure6,
 }
 
-__all__ = ["FIGURES", "Sheet", "table1"]
+__all__ = ["FIGURES", "Page", "table1"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hdline import problems, theory
-from hdline.figures.sheet import POINTS, Sheet, limit_and_runs
+from hdline.figures.page import POINTS, Page, limit_and_runs
 from hdline.losses import LeastSquares
 from hdline.plot import shades
 from hdline.problems import Problem
@@ -19,10 +19,10 @@ def _from_random_start(family: Problem) -> Problem:
     return Problem(LeastSquares(), family.eigenvalues, family.teacher, start)
 
 
-def figure2() -> Sheet:
+def figure2() -> Page:
     """Line search slows down on a spread spectrum, where Polyak's step does not."""
-    sheet = Sheet(3)
-    risks, steps, ratios = sheet.axes
+    page = Page(3)
+    risks, steps, ratios = page.axes
     ratios.axhspan(1, 2, color="black", alpha=0.07, lw=0)
     for exponent, color in zip((3.5, 4, 5.5, 7.5), shades(4), strict=True):
         problem, name = _from_random_start(problems.pareto(exponent, d=_D)), f"s = {exponent}"
@@ -30,36 +30,36 @@ def figure2() -> Sheet:
             series = f"{title}, {name}"
             limit, runs = limit_and_runs(problem, rule, _TIMES, _RUNS, series)
             style = {"color": color, "ls": dashes}
-            sheet.both(risks, series, _TIMES, limit.risk, runs.risk, **style)
-            sheet.both(steps, series, _TIMES, limit.step_size, runs.step_size, label=None, **style)
+            page.both(risks, series, _TIMES, limit.risk, runs.risk, **style)
+            page.both(steps, series, _TIMES, limit.step_size, runs.step_size, label=None, **style)
             if isinstance(rule, LineSearch):
                 bound = theory.line_search_lower_bound(problem)
                 scaled = limit.step_size / bound, runs.step_size / bound
-                sheet.both(ratios, name, _TIMES, *scaled, color=color)
-    sheet.finish(risks, "line search against Polyak", "risk")
-    sheet.finish(steps, "their step sizes", r"step size $\gamma$")
+                page.both(ratios, name, _TIMES, *scaled, color=color)
+    page.finish(risks, "line search against Polyak", "risk")
+    page.finish(steps, "their step sizes", r"step size $\gamma$")
     label = r"$\gamma\,/\,[\lambda_{\min}/(\mathrm{Tr}\,K^2/d)]$"
-    sheet.finish(ratios, "line search over its lower bound", label, log_y=False)
-    return sheet
+    page.finish(ratios, "line search over its lower bound", label, log_y=False)
+    return page
 
 
-def figure5() -> Sheet:
+def figure5() -> Page:
     """On two eigenvalues, line search settles at a known step size."""
-    sheet = Sheet(3)
-    risks, ratios, steps = sheet.axes
+    page = Page(3)
+    risks, ratios, steps = page.axes
     for power, color in zip(range(1, 6), shades(5), strict=True):
         low, name = 2.0**-power, f"λ₂ = 1/{2**power}"
         problem = _from_random_start(problems.two_level(_D, low=low))
         both = limit_and_runs(problem, LineSearch(), _TIMES, _RUNS, name)
-        sheet.both(risks, name, _TIMES, *(curve.risk for curve in both), color=color)
-        sheet.both(ratios, name, _TIMES, *(_share(c, low) for c in both), color=color, label=None)
-        sheet.both(steps, name, _TIMES, *(c.step_size for c in both), color=color, label=None)
+        page.both(risks, name, _TIMES, *(curve.risk for curve in both), color=color)
+        page.both(ratios, name, _TIMES, *(_share(c, low) for c in both), color=color, label=None)
+        page.both(steps, name, _TIMES, *(c.step_size for c in both), color=color, label=None)
         final = theory.line_search_limit(1.0, low)
-        sheet.line(steps, name, "law", _TIMES, final, color="black", ls="--", lw=0.7)
-    sheet.finish(risks, "line search on two eigenvalues", "risk")
-    sheet.finish(ratios, "where the error lies", r"$D(\lambda_2)\,/\,D(\lambda_1)$")
-    sheet.finish(steps, "the step size and its limit", r"step size $\gamma$")
-    return sheet
+        page.line(steps, name, "law", _TIMES, final, color="black", ls="--", lw=0.7)
+    page.finish(risks, "line search on two eigenvalues", "risk")
+    page.finish(ratios, "where the error lies", r"$D(\lambda_2)\,/\,D(\lambda_1)$")
+    page.finish(steps, "the step size and its limit", r"step size $\gamma$")
+    return page
 
 
 def _share(curve: Curve, low: float) -> np.ndarray:

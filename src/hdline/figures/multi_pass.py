@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hdline.figures.sheet import POINTS, Sheet, key_for
+from hdline.figures.page import POINTS, Page, key_for
 from hdline.ode.predict import predict
 from hdline.plot import as_text, shades
 from hdline.problems import DataProblem
@@ -13,7 +13,7 @@ from hdline.sgd.simulate import simulate
 _D, _MOST_ROWS, _RUNS = 2000, 2**14, 2
 
 
-def figure6(images: np.ndarray, labels: np.ndarray, name: str) -> Sheet:
+def figure6(images: np.ndarray, labels: np.ndarray, name: str) -> Page:
     """AdaGrad-Norm on random features of the first two classes, for four sizes of training set.
 
     `images` has a row for each label, and colours, if any, along a fourth axis.
@@ -24,7 +24,7 @@ def figure6(images: np.ndarray, labels: np.ndarray, name: str) -> Sheet:
         raise ValueError("Figure 6 needs two classes, with at least 32 images between them.")
     images, targets = images[chosen].astype(float), (labels[chosen] == classes[1]).astype(float)
     grey = (images.mean(axis=3) if images.ndim == 4 else images).reshape(len(chosen), -1)
-    sheet, rule, times = Sheet(2), AdaGradNorm(0.1, 5.0), np.geomspace(1e-1, 1e3, POINTS)
+    page, rule, times = Page(2), AdaGradNorm(0.1, 5.0), np.geomspace(1e-1, 1e3, POINTS)
     for halvings, color in zip((3, 2, 1, 0), shades(4), strict=True):
         n = len(chosen) >> halvings
         rows = with_unit_rows(centred(grey[:n], n))
@@ -32,13 +32,13 @@ def figure6(images: np.ndarray, labels: np.ndarray, name: str) -> Sheet:
         problem, series = DataProblem(features, centred(targets[:n], n)), f"n = {n}"
         curve = predict(problem, rule, times)
         runs = simulate(problem, rule, times, key=key_for(series), runs=_RUNS)
-        for ax, quantity in zip(sheet.axes, ("risk", "step_size"), strict=True):
+        for ax, quantity in zip(page.axes, ("risk", "step_size"), strict=True):
             both = (getattr(result, quantity) for result in (curve, runs))
-            sheet.both(ax, series, times, *both, color=color)
+            page.both(ax, series, times, *both, color=color)
             dots = np.mean(np.asarray(getattr(runs, quantity)), axis=0)
             ax.plot(times, dots, ".", color=color, ms=4, markevery=8)
-    for ax, label in zip(sheet.axes, ("training risk", r"step size $\gamma$"), strict=True):
-        sheet.finish(ax, "prediction (lines) and SGD (dots)", label, log_x=True)
+    for ax, label in zip(page.axes, ("training risk", r"step size $\gamma$"), strict=True):
+        page.finish(ax, "prediction (lines) and SGD (dots)", label, log_x=True)
     title = f"{name}: class {classes[0]} against {classes[1]}, {_D} ReLU features"
-    sheet.figure.suptitle(as_text(title), fontsize="medium")
-    return sheet
+    page.figure.suptitle(as_text(title), fontsize="medium")
+    return page

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hdline.checks import Requirements, check_parameters
-from hdline.numerics import Scalar, epsilon
-from hdline.observables import Gaussian
-from hdline.quadrature import legendre_panels
+from hdline.losses.law import Gaussian
+from hdline.support.checks import Requirements, check_parameters
+from hdline.support.numerics import Scalar, epsilon
+from hdline.support.quadrature import legendre_panels
 
 
 class AbstractLoss(eqx.Module):

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hdline.checks import Requirements
 from hdline.losses.base import AbstractLoss
+from hdline.losses.law import Gaussian
 from hdline.losses.structure import Loss, Structure, probe
-from hdline.numerics import Scalar, epsilon, is_double, ratio
-from hdline.observables import Gaussian
-from hdline.quadrature import legendre_panels
+from hdline.support.checks import Requirements
+from hdline.support.numerics import Scalar, epsilon, is_double, ratio
+from hdline.support.quadrature import legendre_panels
 
 _ORDER = 6
 _NOISE_NODES = 16

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.scipy.special import erf, erfc
 from jaxtyping import Array
 
-from hdline.checks import Parameter, parameter
 from hdline.losses.base import AbstractLoss
-from hdline.numerics import Scalar
-from hdline.observables import Gaussian
+from hdline.losses.law import Gaussian
+from hdline.support.checks import Parameter, parameter
+from hdline.support.numerics import Scalar
 
 
 @final

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hdline.losses.base import AbstractLoss
-from hdline.numerics import Scalar
-from hdline.observables import Gaussian
+from hdline.losses.law import Gaussian
+from hdline.support.numerics import Scalar
 
 
 @final

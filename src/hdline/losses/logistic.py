@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array
 
 from hdline.losses.base import AbstractLoss
-from hdline.numerics import Scalar, epsilon, root
-from hdline.observables import Gaussian
-from hdline.quadrature import gauss_rule, legendre_panels
+from hdline.losses.law import Gaussian
+from hdline.support.numerics import Scalar, epsilon, root
+from hdline.support.quadrature import gauss_rule, legendre_panels
 
 _SCALES = 6
 _LEAST_VARIANCE = -0.1

@@ -5,10 +5,10 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hdline.checks import Requirements
 from hdline.losses.base import AbstractLoss
-from hdline.numerics import Scalar, epsilon, ratio, root
-from hdline.observables import Gaussian
+from hdline.losses.law import Gaussian
+from hdline.support.checks import Requirements
+from hdline.support.numerics import Scalar, epsilon, ratio, root
 
 
 def _geometry(law: Gaussian) -> tuple[Scalar, Scalar, Scalar, Scalar]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hdline.numerics import is_traced
+from hdline.support.numerics import is_traced
 
 Loss = Callable[[Any, Any, Any], Any]
 Plane = tuple[float, float, float]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix
 
-from hdline.numerics import Scalar, dot, epsilon, is_double, ratio, root
-from hdline.ode.state import State, Summary, with_true_sums
+from hdline.ode.layout import LIVE, RISK, State, Sum, Summary
 from hdline.ode.system import System
+from hdline.support.numerics import Scalar, dot, epsilon, is_double, ratio, root
 
 _STRICTNESS = 10
 _PEAK_SAMPLES = 16
@@ -65,10 +65,12 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
         y1 = args.settled(y1, args.step_size(t1, y1.summary))
         system, before, after, error = _without_gradients((args, y0, y1, error))
         # At the floor of rounding there are no digits left to get right.
-        at_floor = jnp.minimum(ratio(1e3 * system.floor, before.summary[1]), 1)
+        at_floor = jnp.minimum(
+            ratio(1e3 * system.floor, system.layout.value(before.summary, LIVE)), 1
+        )
         tolerance = self.rtol + at_floor * jnp.sqrt(self.rtol)
         excess = _relative_error(system, before, after, error) / tolerance
-        if args.has_peak:
+        if args.layout.has_peak:
             path = self.solver.interpolation_cls(t0=t0, t1=t1, **dense)
             peak, corner = _peak_and_corner(args, path, t0, t1, y0.summary, y1.summary)
             excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
@@ -87,9 +89,9 @@ def _peak_and_corner(
     times = t0 + (t1 - t0) * jnp.arange(1, _PEAK_SAMPLES) / _PEAK_SAMPLES
     inside = jax.vmap(lambda t: system.watched(t, path.evaluate(t).summary))(times)
     first, last = system.watched(t0, y0), system.watched(t1, y1)
-    peak = jnp.maximum(y0[-1], jnp.max(jnp.append(inside, last)))
+    peak = jnp.maximum(system.peak(y0), jnp.max(jnp.append(inside, last)))
     # The step let γ follow the quantity down from any peak inside it.
-    fall = peak - jnp.maximum(y0[-1], last)
+    fall = peak - jnp.maximum(system.peak(y0), last)
     # Where γ starts to follow, the value only has a kink, but its gradient jumps.
     engages = system.follows_watched(t1, y1) & ~system.follows_watched(t0, y0)
     return peak, ratio(jnp.maximum(fall, jnp.where(engages, last - first, 0)), jnp.abs(peak))
@@ -102,32 +104,33 @@ def _without_gradients(tree: Any) -> Any:
 def _relative_error(system: System, y0: State, y1: State, estimates: State) -> Scalar:
     """The largest relative error in any summary, with no credit for cancellation between modes."""
     estimates = jax.tree.map(lambda each, y: each.reshape(-1, *y.shape), estimates, y0)
-    weights = jax.tree.map(jnp.abs, system.weights)
+    source, layout = system.source, system.layout
+    adder = jax.tree.map(jnp.abs, layout.adder)
     size = jax.tree.map(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), y0, y1)
     error = jax.tree.map(lambda each: functools.reduce(jnp.maximum, jnp.abs(each)), estimates)
-    sizes, errors = (with_true_sums(weights, y).summary for y in (size, error))
+    sizes, errors = (adder.with_true_sums(y).summary for y in (size, error))
     # A cross term can pass through zero, so it is measured against its Cauchy–Schwarz bound.
-    lam, square = system.model.modes.eigenvalues, size.rows["square"]
-    for i, (kind, power) in enumerate(system.keys):
+    for i, (kind, power, is_reported) in enumerate(layout.sums):
         if kind == "es":
-            bound = root(dot(lam**power, square)) * root(system.fixed["ss", power])
-            sizes = sizes.at[i].set(bound)
-    negligible = 1e-3 * system.model.setting.loss.resolution
-    # An error in γ is multiplied by every e-fold of decay that follows. It comes from the
-    # accumulators, and from a burst of growth that feeds them.
-    is_sum = np.arange(sizes.size) < len(system.keys)
+            square = adder.at(size.moments, "square", is_reported)
+            length = root(dot(source.modes.eigenvalues**power, square))
+            sizes = sizes.at[i].set(length * root(layout.fixed[Sum("ss", power)]))
+    negligible, risk = 1e-3 * source.loss.resolution, layout.value(sizes, RISK)
+    # The rest of the summary sets γ, and every later e-fold of decay multiplies an error in γ.
+    # So it is held to a stricter tolerance, and so is a burst of growth that feeds it.
+    is_sum = np.arange(sizes.size) < len(layout.sums)
     errors = jnp.where(is_sum, errors / (sizes + negligible), _STRICTNESS * ratio(errors, sizes))
-    worst = jnp.max(errors[: sizes.size - system.has_peak])
+    worst = jnp.max(layout.with_peak(errors, jnp.zeros(())) if layout.has_peak else errors)
     if system.is_adaptive and is_double():
-        worst *= jnp.where(sizes[0] > 1.0001 * y0.summary[0], _STRICTNESS, 1)
-    if system.model.setting.loss.residual_only:
+        worst *= jnp.where(risk > 1.0001 * layout.value(y0.summary, RISK), _STRICTNESS, 1)
+    if source.loss.residual_only:
         return worst
 
     # Near a large teacher the loss turns on two small differences of large sums: the variance of
     # the output, and of its part that the target does not explain.
-    now, c = system.sums(y1.summary), system.model.setting.optimum
+    now, c = system.sums(y1.summary), source.optimum
     ee, es, ss = (now(kind, 1) for kind in ("ee", "es", "ss"))
-    slack = (1e-3 if is_double() else 1e-2) * sizes[0] + negligible
+    slack = (1e-3 if is_double() else 1e-2) * risk + negligible
     for estimate in estimates.summary:
         change = system.sums(estimate)
         for shift in (c, -ratio(es, ss)):
@@ -139,18 +142,32 @@ def _relative_error(system: System, y0: State, y1: State, estimates: State) -> S
 
 @final
 class _Controller(diffrax.PIDController):
-    def adapt_step_size(self, *arguments: Any, **options: Any) -> Any:
-        keep, t0, t1, jumped, state, result = super().adapt_step_size(*arguments, **options)
-        # If even a step of no length overflows, give up at once. A whole batch may be waiting.
-        result = diffrax.RESULTS.where(keep | (t1 > t0), result, diffrax.RESULTS.dt_min_reached)
+    """It stops the solve if a step no longer than `shortest` fails. Steps end on any `grid`."""
+
+    grid: Scalar | None = None
+    shortest: Scalar | float = 0.0
+
+    def adapt_step_size(self, t0: Any, t1: Any, *arguments: Any, **options: Any) -> Any:
+        keep, start, end, jumped, state, result = super().adapt_step_size(
+            t0, t1, *arguments, **options
+        )
+        # Even where any length is allowed, a step can overflow at every length.
+        is_stuck = ~keep & ((t1 - t0 <= 1.01 * self.shortest) | ~(end > start))
+        result = diffrax.RESULTS.where(is_stuck, diffrax.RESULTS.dt_min_reached, result)
+        if self.grid is not None:
+            on_grid = self.grid * jnp.floor(
+                jnp.maximum(end, start + self.shortest) / self.grid + 0.25
+            )
+            end = jnp.where(16 * epsilon() * end < self.grid, on_grid, end)
         # A step cut short by a jump moves with that jump. If later steps were multiples of it,
         # they would magnify that movement, and the solver's error with it.
-        return keep, t0, jax.lax.stop_gradient(t1), jumped, state, result
+        return keep, start, jax.lax.stop_gradient(end), jumped, state, result
 
 
-def controller() -> diffrax.PIDController:
+def controller(grid: Scalar | None, shortest: Scalar) -> diffrax.PIDController:
     """A step-size controller for errors that `Controlled` has already scaled."""
-    return _Controller(rtol=0.0, atol=1.0, norm=_first)
+    grid, shortest = jax.lax.stop_gradient((grid, shortest))
+    return _Controller(rtol=0.0, atol=1.0, norm=_first, grid=grid, shortest=shortest)
 
 
 def _first(errors: State) -> Scalar:

@@ -8,20 +8,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from hdline.checks import Requirements, all_met
-from hdline.kernels import may_fuse, one_kernel
-from hdline.numerics import Scalar, ratio
 from hdline.ode.control import Controlled, controller
+from hdline.ode.jacobian import linearise
+from hdline.ode.layout import State
 from hdline.ode.rodas import Rodas
-from hdline.ode.state import State
 from hdline.ode.system import System
+from hdline.support.checks import Requirements, all_met
+from hdline.support.kernels import may_fuse, one_kernel
+from hdline.support.numerics import Scalar, ratio
 
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
-_TOO_MANY_JUMPS = (
-    "The schedule has more large jumps than a scan can list. "
-    "Give their times to Schedule(fn, jumps=…), or use simulate."
-)
+_SHORTEST_STEP = 32
+"""At a tolerance of 1e-6, an interpolating ODE is solved in steps of at least this many real ones.
+
+What it can follow at that pace changes by under 1% in a real step, so its own error is below 1e-3.
+"""
 
 
 class Method(NamedTuple):
@@ -41,32 +43,45 @@ class _OneKernel(diffrax.ForwardMode):
         return one_kernel(lambda: diffrax.ForwardMode().loop(**options))
 
 
+class Solved(NamedTuple):
+    """Records are infinite past `t`, where the solver stopped in the state `y`."""
+
+    records: Array
+    t: Scalar
+    y: State
+    met: Requirements
+    is_complete: Bool[Array, ""]
+    has_failed: Bool[Array, ""]
+    """Whether it stopped early for any reason but wanting too short a step."""
+
+
 def solve_ode(
     system: System,
-    y: State,
+    start: tuple[State, Requirements],
     t0: Scalar,
     times: Array,
     stops: Array | None,
     record: Callable[[State], Array],
     method: Method,
-) -> tuple[Array, State, Requirements]:
-    """A record at each time, infinite if the solver stopped short; the last state; what held."""
-    listed = {}
+) -> Solved:
+    (y, met), lag, grid, shortest = start, None, None, jnp.zeros(())
+    if system.is_interpolating:
+        grid = system.source.step_length
+        lag, shortest = grid / 2, grid * jnp.ceil(_SHORTEST_STEP * (method.rtol / 1e-6) ** 0.2)
     if stops is not None:
-        can_follow = ~jnp.any(jnp.isnan(stops)) | (times[-1] == t0)
-        listed, times = {_TOO_MANY_JUMPS: can_follow}, jnp.where(can_follow, times, t0)
         stops = jnp.where(stops < times[-1], stops, jnp.finfo(times.dtype).max / 2)
     steps_to = None if method.solver is None else times  # Most interpolants are too coarse.
-    control: Any = controller()
+    control: Any = controller(grid, shortest)
     if stops is not None or steps_to is not None:
         control = diffrax.ClipStepSizeController(control, step_ts=steps_to, jump_ts=stops)
+    first_step = _first_step(system, t0, times[-1], y) if grid is None else shortest
     adjoint = method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS)
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(_derivative),
-        Controlled(method.solver or Rodas(), method.rtol),
+        diffrax.ODETerm(_rates if method.solver is None or lag is None else _interpolating_slope),
+        Controlled(method.solver or Rodas(linearise, lag), method.rtol),
         t0,
         times[-1],
-        jax.lax.stop_gradient(_first_step(system, t0, times[-1], y)),
+        jax.lax.stop_gradient(first_step),
         y,
         args=system,
         saveat=diffrax.SaveAt(
@@ -85,12 +100,21 @@ def solve_ode(
     assert solution.ys is not None
     t, y = jax.tree.map(lambda values: values[0], (solution.ts[1], solution.ys[1]))
     excused = system.has_blown_up(y.summary) | (times[-1] == t0)
-    met = {name: held | excused for name, held in system.requirements(t, y.summary).items()}
-    return solution.ys[0], y, met | listed
+    now = system.requirements(t, y.summary)
+    met = {name: held & (now[name] | excused) for name, held in met.items()}
+    is_complete = solution.result == diffrax.RESULTS.successful
+    has_failed = ~is_complete & (solution.result != diffrax.RESULTS.dt_min_reached)
+    return Solved(solution.ys[0], t, y, met, is_complete, has_failed)
 
 
-def _derivative(t: Any, y: State, system: System) -> State:
-    return system.derivative(t, y)
+def _rates(t: Any, y: State, system: System) -> State:
+    return system.layout.state_of(system.rates(t, y))
+
+
+def _interpolating_slope(t: Any, y: State, system: System) -> State:
+    """y′ in (y + lag·f)′ = f, for a solver that cannot take the equation in that form."""
+    (rates, jacobian, in_time), lag = linearise(t, y, system), system.source.step_length / 2
+    return jacobian.resolvent(-lag)(jax.tree.map(lambda f, f_t: f - lag * f_t, rates, in_time))
 
 
 def _must_stop(t: Scalar, y: State, args: System, **_: Any) -> Bool[Array, ""]:
@@ -99,6 +123,6 @@ def _must_stop(t: Scalar, y: State, args: System, **_: Any) -> Bool[Array, ""]:
 
 def _first_step(system: System, t0: Scalar, t1: Scalar, y: State) -> Scalar:
     """A small fraction of the time in which the fastest summary would change entirely."""
-    speed = jnp.max(ratio(jnp.abs(system.derivative(t0, y).summary), y.summary))
+    speed = jnp.max(ratio(jnp.abs(_rates(t0, y, system).summary), y.summary))
     span = t1 - t0
     return jnp.where(speed * span > 1, ratio(0.03, speed), 0.03 * span)

@@ -5,24 +5,26 @@ from typing import Any
 import diffrax
 import numpy as np
 
-from hdline.checks import Domain, as_argument, check_scalar, check_type, enforce
-from hdline.kernels import is_outermost
-from hdline.numerics import epsilon, is_double, is_traced
+from hdline.dynamics.inputs import check_inputs, compressed_source, times_from
 from hdline.ode.integrate import Method
-from hdline.ode.solve import solve
-from hdline.ode.system import Probe
-from hdline.problems import DataProblem, Problem, continuous
+from hdline.ode.layout import Probe
+from hdline.ode.solve import Extras, solve
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem, DataProblem, Problem, continuous
 from hdline.problems.modes import Statistics, evaluate
-from hdline.problems.source import AnyProblem, Source, check_inputs, compressed_source
+from hdline.problems.sources import AbstractSource
 from hdline.results import Curve
-from hdline.rules import AbstractRule
+from hdline.support.checks import Domain, as_argument, check_scalar, check_type, enforce
+from hdline.support.internals import is_outermost
+from hdline.support.numerics import epsilon, is_double, is_traced
 
 
 def predict(
     problem: AnyProblem,
-    rule: AbstractRule,
-    times: Any,
+    rule: AnyRule,
+    times: Any = None,
     *,
+    steps: Any = None,
     batch_size: Any = 1,
     statistics: Statistics | None = None,
     modes: bool = False,
@@ -31,12 +33,13 @@ def predict(
     adjoint: diffrax.AbstractAdjoint | None = None,
     compress: bool = True,
 ) -> Curve:
-    """Predict SGD's mean training curve, without running it.
+    """Predict an optimiser's mean training curve, without running it.
 
     Args:
         problem: What to train on. Pass `problem.limit()` for the paper's d → ∞ ODE.
-        rule: The step-size rule.
+        rule: An optimiser, or a step-size rule for plain SGD.
         times: Sorted save times t, in samples per dimension.
+        steps: Sorted counts of steps at which to save, in place of `times`.
         batch_size: B, the samples per step.
         statistics: Functions p(λ) by name. The curve then holds (1/d) Σ p(λ_i) V_i for each.
         modes: Whether to report every mode's V_i, which turns compression off.
@@ -51,6 +54,7 @@ def predict(
     Returns:
         A `Curve`. Divergence is reported in its `status`, not raised.
     """
+    times = times_from(problem, times, steps, batch_size)
     valid = check_inputs(problem, rule, times, batch_size)
     if solver is not None:
         check_type("solver", solver, diffrax.AbstractSolver, "diffrax.Tsit5()")
@@ -60,39 +64,35 @@ def predict(
     valid &= is_in_range
     if modes and isinstance(problem, DataProblem):
         raise ValueError("A DataProblem's modes have no order to report them in. Use statistics.")
-    source = compressed_source(problem, batch_size, statistics, compress and not modes)
+    source = compressed_source(problem, rule, batch_size, statistics, compress and not modes)
     profiles = evaluate(statistics, source.modes.eigenvalues)
     if statistics and isinstance(problem, Problem) and problem.d is None:
         continuous.check_statistics(problem, statistics)
     method = Method(as_argument(rtol), solver, adjoint)
-    return _solve(source, rule, times, valid, method, profiles, bool(modes))
+    return _solve(source, rule, times, valid, method, Extras(profiles, bool(modes)))
 
 
 def observe(
-    problem: AnyProblem, rule: AbstractRule, times: Any, batch_size: Any, probe: Probe
+    problem: AnyProblem, rule: AnyRule, times: Any, batch_size: Any, probe: Probe
 ) -> dict[str, Any]:
     """Any observables along the predicted curve."""
     valid = check_inputs(problem, rule, times, batch_size)
-    source, method = compressed_source(problem, batch_size), Method(as_argument(default_rtol()))
-    return _solve(source, rule, times, valid, method, {}, False, probe).statistics
+    source, method = (
+        compressed_source(problem, rule, batch_size),
+        Method(as_argument(default_rtol())),
+    )
+    return _solve(source, rule, times, valid, method, Extras({}, probe=probe)).statistics
 
 
 def _solve(
-    source: Source,
-    rule: AbstractRule,
-    times: Any,
-    valid: Any,
-    method: Method,
-    profiles: dict[str, Any],
-    with_modes: bool,
-    probe: Probe | None = None,
+    source: AbstractSource, rule: AnyRule, times: Any, valid: Any, method: Method, extras: Extras
 ) -> Curve:
     valid = valid if is_traced(valid) else np.asarray(valid)
     if not is_outermost():
         method = method._replace(times_move=is_traced(times), breaks_move=True)
-    curve, met = solve(source, rule, as_argument(times), method, profiles, with_modes, valid, probe)
-    enforce(met)
-    return curve
+    prediction = solve(source, rule, as_argument(times), method, extras, valid)
+    enforce(prediction.requirements)
+    return prediction.curve
 
 
 def checked_rtol(rtol: Any) -> tuple[Any, Any]:

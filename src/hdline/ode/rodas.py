@@ -6,14 +6,17 @@ numerical benchmarks within the Julia Differential Equations package", BIT 63 (2
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
-from hdline.numerics import Scalar, combine, epsilon, ratio
+from hdline.ode.jacobian import Linearised
+from hdline.support.numerics import Scalar, combine, epsilon, ratio
 
 
 def _table(text: str) -> np.ndarray:
@@ -79,22 +82,37 @@ class _DenseOutput(diffrax.AbstractLocalInterpolation):
             return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
         # Under `vmap` a member is also read when another saves. An overflow then spoils gradients.
         theta = jnp.clip(ratio(t0 - self.t0, self.t1 - self.t0), -1, 2)
-        weights = functools.reduce(
+        weights: Any = functools.reduce(
             lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0
         )
-        return _advanced(self.y0, weights, self.stages)
+        return jax.tree.map(jnp.add, self.y0, _combined(weights, self.stages))
 
 
-def _advanced(y0: Any, weights: Any, stages: Any) -> Any:
-    return jax.tree.map(lambda start, each: start + combine(weights, each), y0, stages)
+class _Stages(NamedTuple):
+    """Each stage's change in y, and with a lag also in u."""
+
+    y: PyTree[Array]
+    u: PyTree[Array] | None
+
+
+def _combined(weights: Array, stages: PyTree[Array]) -> PyTree[Array]:
+    return jax.tree.map(functools.partial(combine, weights), stages)
 
 
 @final
 class Rodas(diffrax.AbstractAdaptiveSolver):
-    """For `args` whose `linearise(t, y)` gives a `Jacobian` and ∂f/∂t.
+    """Solves y′ = f(t, y), given a function that can `linearise` f.
+
+    With a `lag` τ it solves (y + τf)′ = f instead. The trapezoid rule on that equation, with a
+    step of 2τ, gives exactly y ← y + 2τf. So its solution passes through those discrete steps to
+    second order, and is stable just where they are. Rodas takes it as a differential-algebraic
+    system in y and u = y + τf, which needs no further derivative of f.
 
     A step gives two error estimates, stacked: at its end, and inside it.
     """
+
+    linearise: Callable[[Any, Any, Any], Linearised] = eqx.field(static=True)
+    lag: Scalar | None = None
 
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., _DenseOutput]] = _DenseOutput
@@ -114,26 +132,41 @@ class Rodas(diffrax.AbstractAdaptiveSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: None, made_jump: Any
     ) -> tuple[Any, Any, dict[str, Any], None, diffrax.RESULTS]:
-        h = t1 - t0
+        h, lag = t1 - t0, self.lag
         # A schedule such as √t has no finite slope at zero itself.
-        jacobian, in_time = args.linearise(jnp.where(t0 == 0, epsilon() ** 0.5 * h, t0), y0)
-        solve = jacobian.resolvent(_GAMMA * h)
+        start = jnp.where(t0 == 0, epsilon() ** 0.5 * h, t0)
+        initial, jacobian, in_time = self.linearise(start, y0, args)
+        if lag is not None:  # The stages below divide by γh − τ, so keep it away from zero.
+            lag = jnp.where(jnp.abs(_GAMMA * h - lag) < 0.01 * lag, 0.98 * lag, lag)
+        reach = _GAMMA * h if lag is None else _GAMMA * h - lag
+        solve = jacobian.resolvent(reach)
 
-        def stage(stages: Any, row: tuple[Any, ...]) -> tuple[Any, None]:
+        def stage(stages: _Stages, row: tuple[Array, ...]) -> tuple[_Stages, None]:
             i, argument, coupling, node, time_slope = row
-
-            def right_side(slope: Any, drift: Any, each: Any) -> Any:
-                return _GAMMA * (h * (slope + h * time_slope * drift) + combine(coupling, each))
-
+            put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
             # No stage may see the far side of a jump at the step's end.
             t = (1 - node) * t0 + node * (1 - epsilon()) * t1
-            slopes = terms.vf(t, _advanced(y0, argument, stages), args)
-            increment = solve(jax.tree.map(right_side, slopes, in_time, stages))
-            put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
-            return jax.tree.map(put, stages, increment), None
+            moved = _combined(argument, stages.y)
+            slopes = terms.vf(t, jax.tree.map(jnp.add, y0, moved), args)
+            slopes = jax.tree.map(lambda f, f_t: f + h * time_slope * f_t, slopes, in_time)
+            earlier = _combined(coupling, stages.y if lag is None else stages.u)
+            forced = jax.tree.map(lambda f, earlier: _GAMMA * (h * f + earlier), slopes, earlier)
+            if lag is None:
+                return _Stages(jax.tree.map(put, stages.y, solve(forced)), None), None
+
+            # This stage's changes Y and U obey U = forced + γh·JY and U = gap + Y + τ·JY.
+            parts = slopes, initial, moved, _combined(argument, stages.u)
+            gap = jax.tree.map(lambda f, f0, y, u: lag * (f - f0) + (y - u), *parts)
+            right_side = jax.tree.map(jnp.subtract, forced, gap)
+            in_y = solve(right_side)
+            in_u = jax.tree.map(
+                lambda g, y, r: g + y + lag / reach * (y - r), gap, in_y, right_side
+            )
+            return jax.tree.map(put, stages, _Stages(in_y, in_u)), None
 
         rows = (jnp.arange(9, dtype=jnp.uint32), *(jnp.asarray(table, float) for table in _STAGES))
-        stages, _ = jax.lax.scan(stage, jax.tree.map(lambda x: jnp.zeros((9, *x.shape)), y0), rows)
-        y1 = _advanced(y0, jnp.asarray(_SOLUTION, float), stages)
+        zeros = jax.tree.map(lambda x: jnp.zeros((9, *x.shape)), y0)
+        (stages, _), _ = jax.lax.scan(stage, _Stages(zeros, None if lag is None else zeros), rows)
+        y1 = jax.tree.map(jnp.add, y0, _combined(jnp.asarray(_SOLUTION, float), stages))
         errors = jax.tree.map(lambda each: each[7:], stages)
         return y1, errors, {"y0": y0, "stages": stages}, None, diffrax.RESULTS.successful

@@ -11,6 +11,8 @@ from hdline.problems.ready_made import (
     two_level,
 )
 
+AnyProblem = Problem | DataProblem
+
 __all__ = [
     "DataProblem",
     "Problem",

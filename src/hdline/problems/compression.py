@@ -2,19 +2,23 @@
 
 A mode's response is a positive mixture of exponentials in λ, and it is linear in the mode's
 weight, E₀², E₀X* and X*². So cut the spectrum into panels on which a Gauss rule integrates every
-exponential that matters, and replace each panel by the nodes of that rule.
+exponential that matters, and replace each panel by the nodes of that rule. With momentum a mode
+can also oscillate, and then the panels must resolve its phase as well.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hdline.problems.modes import Modes, join, merge, sort
-from hdline.quadrature import gauss_rule
+from hdline.support.quadrature import gauss_rule
 
 USUAL_SIZE = 384
 _ORDER = 6
+_FACTORIAL = math.factorial(2 * _ORDER)
 _SPARSE = 2 * _ORDER
 """A panel with no more distinct eigenvalues than this is kept as it is."""
 _RATIO = 3.0
@@ -22,9 +26,22 @@ _IN_CACHE = 2**15
 _TOLERANCE = 2e-7
 _DEPTH = np.log(1e-24)
 """Accuracy is relative until a sum has decayed by this much."""
+_RINGING_TOLERANCE = 1e-4
 
 
-def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = ()) -> Modes:
+class Ringing(NamedTuple):
+    """Upper bounds on momentum's 1/(1 − m) and on B. They bound any stable run's ringing."""
+
+    steps: float
+    batch_size: float
+
+
+def compress(
+    modes: Modes,
+    large_batch: bool,
+    ringing: Ringing | None = None,
+    profiles: Sequence[np.ndarray] = (),
+) -> Modes:
     """Modes with the same dynamics, padded to one of a few sizes so that programs are shared.
 
     Near the threshold of a large batch the top modes are the slowest, so `large_batch` resolves
@@ -33,7 +50,8 @@ def compress(modes: Modes, large_batch: bool, profiles: Sequence[np.ndarray] = (
     """
     modes, firsts, order = sort(modes)
     along, across = merge(modes, firsts)
-    edges = _cut(along, across, large_batch, [profile[order[firsts]] for profile in profiles])
+    profiles = [profile[order[firsts]] for profile in profiles]
+    edges = _cut(along, across, large_batch, _largest_stiffness(modes, ringing), profiles)
     parts = []
     for first, last in itertools.pairwise(edges):
         rest = across.take(slice(first, last))
@@ -52,7 +70,17 @@ def _gauss_modes(panel: Modes) -> Modes:
     return Modes(nodes, amplitudes**2, error, teacher)
 
 
-def _cut(along: Modes, across: Modes, large_batch: bool, profiles: list[np.ndarray]) -> np.ndarray:
+def _largest_stiffness(modes: Modes, ringing: Ringing | None) -> float:
+    """The largest ηλ/(1 − m)² of a stable run. Both the noise and the top mode limit η."""
+    lam = modes.eigenvalues
+    if ringing is None or not lam.any():
+        return 0.0
+    return min(2 * ringing.batch_size * ringing.steps * lam.max() / lam.sum(), 4 * ringing.steps**2)
+
+
+def _cut(
+    along: Modes, across: Modes, large_batch: bool, stiffness: float, profiles: list[np.ndarray]
+) -> np.ndarray:
     """The indices at which panels begin, and the end. Bisects until every panel will do."""
     lam = along.eigenvalues
     zeros = int(lam[0] == 0)
@@ -79,6 +107,7 @@ def _cut(along: Modes, across: Modes, large_batch: bool, profiles: list[np.ndarr
         # Decay favours small λ. Growth, or a large batch, favours large λ.
         split = _too_wide(mass, low, mean, high - low, lam[zeros + 1] - lam[zeros])
         split |= _too_wide(mass, 1 - high, 1 - mean, high - low, 1 - lam[-2] if large_batch else 1)
+        split |= _misses_ringing(mass, low, mean, high, stiffness)
         dense = np.diff(edges) > _SPARSE
         for i in np.flatnonzero(dense & ~split) if profiles else ():
             if (edges[i], edges[i + 1]) not in smooth:
@@ -110,6 +139,27 @@ def _too_wide(
     missed = np.exp(n**2 / (radius + z) - n * np.arcsinh(n / z) - x * low)
     missed *= np.sqrt(2 / (np.pi * radius))
     return np.any(mass * missed > _TOLERANCE * total, axis=(0, 1))
+
+
+def _misses_ringing(
+    mass: np.ndarray, low: np.ndarray, mean: np.ndarray, high: np.ndarray, stiffness: float
+) -> np.ndarray:
+    """Which panels' Gauss rules would miss an oscillation, at any learning rate up to the largest.
+
+    With q = ηλ/(1 − m)², after s/(1 − m) steps a mode's squared error goes as the real part of
+    exp(−s + s·√(1 − 4q)). It oscillates where q is above ¼.
+    """
+    split, s = np.zeros(len(low), bool), np.geomspace(0.25, 25, 14)[:, None]
+    mass = mass[:, None, :]
+    while stiffness > 0.25:
+        slowest = s * (np.sqrt(np.maximum(1 - 4 * stiffness * mean[:, None, :], 0)) - 1)
+        total = np.sum(mass * np.exp(slowest), axis=-1, keepdims=True)
+        lowest, highest = (np.sqrt(np.maximum(4 * stiffness * x - 1, 0)) for x in (low, high))
+        # The first Chebyshev coefficient of the cosine that the rule misses.
+        missed = np.minimum((s * (highest - lowest) / 4) ** (2 * _ORDER) / _FACTORIAL, 1)
+        split |= np.any(mass * np.exp(-s) * missed > _RINGING_TOLERANCE * total, axis=(0, 1))
+        stiffness /= 2
+    return split
 
 
 def _is_rough(lam: np.ndarray, values: np.ndarray) -> bool:

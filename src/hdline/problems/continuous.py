@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hdline.checks import Requirements, enforce
-from hdline.numerics import is_traced
 from hdline.problems.modes import Modes, Statistics, all_modes, evaluate, has_concrete_arrays
 from hdline.problems.problem import Problem
+from hdline.support.checks import Requirements, enforce
+from hdline.support.numerics import is_traced
 
 MAX_TIME = 1e12
 _MOST_ATOMS = 12

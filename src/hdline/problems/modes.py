@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hdline.checks import FINITE, as_floats
-from hdline.numerics import is_double, is_traced
 from hdline.problems.problem import Problem
+from hdline.support.checks import FINITE, as_floats
+from hdline.support.numerics import is_double, is_traced
 
 Statistics = Mapping[str, Callable[[Any], Any]]
 """Functions p(λ) by name. Each acts elementwise on an array of eigenvalues."""

@@ -1,6 +1,6 @@
 """A learning problem on Gaussian data."""
 
-from typing import Any, final
+from typing import Any, Literal, final
 
 import equinox as eqx
 import jax
@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from hdline.checks import FINITE, NON_NEGATIVE, POSITIVE, as_floats, check, check_type
 from hdline.losses import AbstractLoss
-from hdline.numerics import Scalar, dot, is_traced
-from hdline.observables import Infinite
+from hdline.support.checks import FINITE, NON_NEGATIVE, POSITIVE, as_floats, check, check_type
+from hdline.support.numerics import Scalar, dot, is_traced
 
 Vector = Any
 """Anything that NumPy or JAX reads as an array of real numbers."""
+
+Infinite = Literal["distance", "second moment"]
 
 MAX_DIMENSION = 10**8
 
@@ -33,6 +34,8 @@ class Problem(eqx.Module):
             standing for this share of the dimensions and carrying that share of X* and X₀.
         infinite: Which of "distance" (‖X₀ − X*‖) and "second moment" (Tr K²/d) are infinite
             for the continuous spectrum, though finite for its quadrature.
+        is_rotated: Whether the model's own coordinates are other than K's eigenvectors. An
+            optimiser that is not linear in the gradient can then not be run.
     """
 
     loss: AbstractLoss
@@ -43,6 +46,7 @@ class Problem(eqx.Module):
     weights: Float[Array, " d"] | None
     is_limit: bool = eqx.field(static=True)
     infinite: tuple[Infinite, ...] = eqx.field(static=True)
+    is_rotated: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Problem(eqx.Module):
         *,
         weights: Vector | None = None,
         infinite: tuple[Infinite, ...] = (),
+        is_rotated: bool = False,
     ) -> None:
         self.loss = loss
         self.eigenvalues = as_floats(eigenvalues, "eigenvalues")
@@ -62,7 +67,7 @@ class Problem(eqx.Module):
         self.noise_std = as_floats(noise_std, "noise_std")
         self.weights = None if weights is None else as_floats(weights, "weights")
         self.is_limit = weights is not None
-        self.infinite = infinite
+        self.infinite, self.is_rotated = infinite, is_rotated
 
     def __check_init__(self) -> None:
         check_type("loss", self.loss, AbstractLoss, "hd.LeastSquares()")
@@ -118,7 +123,7 @@ class Problem(eqx.Module):
             return np.asarray(vector, float) @ basis
 
         start = None if start is None else rotate("start", start)
-        return cls(loss, eigenvalues, rotate("teacher", teacher), start, noise_std)
+        return cls(loss, eigenvalues, rotate("teacher", teacher), start, noise_std, is_rotated=True)
 
     @property
     def d(self) -> int | None:

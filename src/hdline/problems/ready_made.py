@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from hdline.checks import (
+from hdline.losses import AbstractLoss, LeastSquares
+from hdline.problems import spectra
+from hdline.problems.problem import MAX_DIMENSION, Infinite, Problem
+from hdline.support.checks import (
     FINITE,
     FRACTION,
     NON_NEGATIVE,
@@ -21,10 +24,6 @@ from hdline.checks import (
     check_count,
     check_scalar,
 )
-from hdline.losses import AbstractLoss, LeastSquares
-from hdline.observables import Infinite
-from hdline.problems import spectra
-from hdline.problems.problem import MAX_DIMENSION, Problem
 
 _LEAST_SQUARES = LeastSquares()
 _MAX_PROJECTION_ENTRIES = 5 * 10**8
@@ -186,4 +185,5 @@ def power_law_features(
     reachable = target @ basis
     unreachable = np.sum((target - basis @ reachable) ** 2) if v > d else 0.0
     eigenvalues, teacher = np.pad([singular**2, reachable / singular], ((0, 0), (0, max(d - v, 0))))
-    return Problem(loss, eigenvalues, teacher, noise_std=(noise_std**2 + unreachable) ** 0.5)
+    noise_std = (noise_std**2 + unreachable) ** 0.5
+    return Problem(loss, eigenvalues, teacher, noise_std=noise_std, is_rotated=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hdline.quadrature import legendre_panels
+from hdline.support.quadrature import legendre_panels
 
 _ORDER = 6
 _LOWEST, _HIGHEST = 1e-17, 1e10

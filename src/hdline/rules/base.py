@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hdline.checks import Requirements, check_parameters
-from hdline.numerics import Scalar, epsilon, is_double
-from hdline.observables import Kind, Observables, Setting
+from hdline.problems.observables import Kind, Observables
+from hdline.problems.sources import AbstractSource
+from hdline.support.checks import Requirements, check_parameters
+from hdline.support.numerics import Scalar, epsilon, is_double
 
 
 class AbstractRule(eqx.Module):
@@ -48,7 +49,7 @@ class AbstractRule(eqx.Module):
         """Conditions without which the rule has no meaning."""
         return {}
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Float[Array, " breaks"] | None:
         """Times at which γ or its slope jumps. The ODE solver steps to each exactly."""
         return None
 
@@ -90,11 +91,11 @@ def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> 
     """The rule's own requirements, and the one that all rules share."""
     message = f"{type(rule).__name__} gave a step size that is negative, infinite or not a number."
     # A schedule that ends at zero may round to just below it.
-    is_positive = step_size * obs.setting.eigenvalue_unit >= -1e3 * epsilon()
+    is_positive = step_size * obs.source.eigenvalue_unit >= -1e3 * epsilon()
     return {**rule.requirements(obs), message: is_positive & (step_size < jnp.inf)}
 
 
-def sums_read(setting: Setting, read: Callable[[Observables], Any]) -> set[tuple[Kind, int]]:
+def sums_read(source: AbstractSource, read: Callable[[Observables], Any]) -> set[tuple[Kind, int]]:
     """The sums over modes that a function of the observables asks for, found by a dry run."""
     keys = set()
 
@@ -102,23 +103,23 @@ def sums_read(setting: Setting, read: Callable[[Observables], Any]) -> set[tuple
         keys.add((kind, power))
         return jnp.ones(())
 
-    eqx.filter_eval_shape(lambda: read(Observables(setting, record, jnp.ones(()))))
+    eqx.filter_eval_shape(lambda: read(Observables(source, record, jnp.ones(()))))
     return keys
 
 
-def sums_read_by(rule: AbstractRule, setting: Setting) -> set[tuple[Kind, int]]:
+def sums_read_by(rule: AbstractRule, source: AbstractSource) -> set[tuple[Kind, int]]:
     """The sums over modes that the rule needs, beyond the gradient that it is handed."""
 
     def run(obs: Observables) -> None:
         decide(rule, rule.init(), None, obs, jnp.ones(()), None)
         rule.requirements(obs)
 
-    return sums_read(setting, run)
+    return sums_read(source, run)
 
 
-def is_adaptive(rule: AbstractRule, setting: Setting) -> bool:
+def is_adaptive(rule: AbstractRule, source: AbstractSource) -> bool:
     """Whether γ can respond to training, through an accumulator or an observable."""
-    return bool(jax.tree.leaves(rule.init()) or sums_read_by(rule, setting))
+    return bool(jax.tree.leaves(rule.init()) or sums_read_by(rule, source))
 
 
 def blow_up_factor(adaptive: bool) -> float:

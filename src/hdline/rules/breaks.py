@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import eval_jaxpr
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, ratio
+from hdline.support.internals import Equation, eval_jaxpr, is_search
+from hdline.support.numerics import Scalar, ratio
 
 _CELLS = 32_771
 """A pulse of 1e-4 of the horizon spans three cells. A prime, so as not to alias with a period."""
@@ -93,10 +93,7 @@ def _with_gradients(schedule: Callable[[Scalar], Any], low: Array, high: Array) 
     return jax.vmap(moving)(low, high)
 
 
-def _is_comparison(equation: Any) -> bool:
-    # From JAX 0.12, `searchsorted` is one operation. It flips where t meets the nearest entry.
-    is_search = any(type(value).__name__ == "SearchSorted" for value in equation.params.values())
-    is_search = is_search and equation.invars[1].aval.shape == ()
-    if not (is_search or equation.primitive.name in _DECISIONS):
+def _is_comparison(equation: Equation) -> bool:
+    if not (is_search(equation) or equation.primitive.name in _DECISIONS):
         return False
     return bool(jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating))

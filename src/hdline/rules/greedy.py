@@ -2,10 +2,10 @@
 
 from typing import Any, final
 
-from hdline.checks import Requirements
-from hdline.numerics import Scalar
-from hdline.observables import Observables
+from hdline.problems.observables import Observables
 from hdline.rules.base import AbstractRule
+from hdline.support.checks import Requirements
+from hdline.support.numerics import Scalar
 
 
 @final

@@ -4,10 +4,10 @@ from typing import Any, final
 
 import jax.numpy as jnp
 
-from hdline.checks import NON_NEGATIVE, Parameter, Requirements, parameter
-from hdline.numerics import Scalar, epsilon, ratio, root
-from hdline.observables import Observables
+from hdline.problems.observables import Observables
 from hdline.rules.base import AbstractRule
+from hdline.support.checks import NON_NEGATIVE, Parameter, Requirements, parameter
+from hdline.support.numerics import Scalar, epsilon, ratio, root
 
 
 @final
@@ -46,10 +46,10 @@ class RMSpropNorm(AbstractRule):
         return ratio(self.eta, root(state))
 
     def requirements(self, obs: Observables) -> Requirements:
-        if obs.setting.is_limit:
+        if obs.source.is_limit:
             return {}
         message = "RMSpropNorm's decay must be at most d/B, which forgets everything in one step."
-        return {message: self.decay <= 1 / obs.setting.step_length}
+        return {message: self.decay <= 1 / obs.source.step_length}
 
 
 @final

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hdline.checks import NON_NEGATIVE, Parameter, as_floats, parameter
-from hdline.numerics import Scalar, epsilon
-from hdline.observables import Observables, Setting
+from hdline.problems.observables import Observables
+from hdline.problems.sources import AbstractSource
 from hdline.rules.base import AbstractRule
 from hdline.rules.breaks import find_breaks
+from hdline.support.checks import NON_NEGATIVE, Parameter, as_floats, parameter
+from hdline.support.numerics import Scalar, epsilon
 
 
 class AbstractSchedule(AbstractRule):
@@ -35,6 +36,16 @@ class Constant(AbstractSchedule):
 
     def __call__(self, t: Scalar) -> Scalar:
         return self.step_size + 0 * t
+
+
+@final
+class FixedRate(AbstractRule):
+    """A constant learning rate on the batch's mean gradient: what a bare number stands for."""
+
+    learning_rate: Scalar
+
+    def choose(self, state: Any, peak: Any, obs: Observables) -> Scalar:
+        return self.learning_rate / obs.source.step_length
 
 
 def as_function(fn: Any) -> Callable[[Scalar], Any]:
@@ -60,9 +71,9 @@ class Schedule(AbstractSchedule):
         # At t = T, the base of (1 − t/T)**1.5 can round to just below zero.
         return self.fn(jnp.where(jnp.isnan(self.fn(t)), (1 - 4 * epsilon()) * t, t))
 
-    def breaks(self, horizon: Scalar, setting: Setting) -> Float[Array, " breaks"] | None:
+    def breaks(self, horizon: Scalar, source: AbstractSource) -> Float[Array, " breaks"] | None:
         if self.jumps is not None:
             return self.jumps.ravel() if self.jumps.size else None
         if isinstance(self.fn, AbstractSchedule):
-            return self.fn.breaks(horizon, setting)
+            return self.fn.breaks(horizon, source)
         return find_breaks(self.fn, horizon)

@@ -4,8 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Float32, PRNGKeyArray
+
+from hdline.support.internals import random_words
 
 
 def as_threefry(key: object) -> PRNGKeyArray:
@@ -26,7 +27,6 @@ def _rekeyed(key: PRNGKeyArray) -> PRNGKeyArray:
 
 
 def normals(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float32[Array, "..."]:
-    """Standard normals from both words of each hash, where `jax.random.normal` uses one."""
     return math.sqrt(2) * jax.lax.erf_inv(_signed_uniforms(key, shape))
 
 
@@ -56,8 +56,5 @@ def chi_squares(key: PRNGKeyArray, degrees: Float[Array, " n"], count: int) -> F
 
 def _signed_uniforms(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float32[Array, "..."]:
     """Uniform draws, symmetric on the open interval (−1, 1)."""
-    size = math.prod(shape)
-    counters = jnp.arange((size + 1) // 2, dtype=jnp.uint32)
-    words = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(counters), counters)
-    words = jax.lax.bitcast_convert_type(jnp.concatenate(words)[:size], jnp.int32)
+    words = jax.lax.bitcast_convert_type(random_words(key, shape), jnp.int32)
     return (((words >> 8).astype(jnp.float32) + 0.5) * 2.0**-23).reshape(shape)

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from hdline.checks import Requirements, all_met, enforce
-from hdline.kernels import on_cpu, program
-from hdline.parallel import Devices, concurrently, over_devices, threads_for
+from hdline.optimisers import AnyRule
 from hdline.results import Readings, Status
-from hdline.rules import AbstractRule
-from hdline.sgd.job import Job
-from hdline.sgd.run import Run, Saves, advance, begin, finish
+from hdline.sgd.run import Run, Stops, advance, begin, finish
+from hdline.sgd.sampler import AbstractSampler
+from hdline.sgd.trainer import Trainer
+from hdline.support.checks import Requirements, all_met, enforce
+from hdline.support.kernels import on_cpu, program
+from hdline.support.parallel import Devices, concurrently, over_devices, paced, threads_for
 
-_CHUNK_SECONDS = 0.1
 _NUMBERS_IN_CACHE, _NUMBERS_ON_ACCELERATOR = 2**19, 2**28
 _FEWEST_SETTINGS_FOR_GRAM = 8
 
@@ -28,10 +28,11 @@ _FEWEST_SETTINGS_FOR_GRAM = 8
 class Plan(NamedTuple):
     """`settings` is the length of the rule's leading axis, if it is a stack of rules."""
 
-    job: Job
-    rule: AbstractRule
+    sampler: AbstractSampler
+    profiles: dict[str, Array]
+    rule: AnyRule
     key: PRNGKeyArray
-    saves: Saves
+    saves: Stops
     settings: int | None = None
     devices: Devices = Devices()
 
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     def lane_limit(self) -> int:
         """How many runs may advance side by side on a device."""
         budget = _NUMBERS_IN_CACHE if on_cpu() else _NUMBERS_ON_ACCELERATOR
-        return max(1, budget // (self.job.numbers_per_run * (self.settings or 1)))
+        return max(1, budget // (self.sampler.numbers_per_run * (self.settings or 1)))
 
     @property
     def by_gram(self) -> bool:
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
 
 @eqx.filter_jit
 def drive_in_trace(plan: Plan, runs: int, valid: Array) -> tuple[Readings, Status]:
-    trainer, saves = plan.job.trainer(plan.rule), plan.saves
+    trainer, saves = Trainer(plan.sampler, plan.rule, plan.profiles), plan.saves
     valid &= all_met(trainer.requirements())
     stop = jnp.where(valid, saves.blocks[-1] + 1, 0)
 
@@ -83,9 +84,8 @@ def drive_from_host(
             if done == 0 and plan.settings is None:
                 enforce(met)
             stop = blocks if np.all(np.asarray(over)) else stop
-            growth = _CHUNK_SECONDS / (time.perf_counter() - began)
             report((stop - done) / (blocks * len(firsts)))
-            done, chunk = stop, max(1, int(chunk * min(growth, 64)))
+            done, chunk = stop, max(1, int(paced(chunk, began)))
         return jax.device_get(results)
 
     parts = dict(
@@ -97,8 +97,8 @@ def drive_from_host(
 def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | None) -> Any:
     """`function(trainer, index, run)` for each run, and each setting on that run's samples."""
 
-    def one(rule: AbstractRule, index: Array, run: Run | None) -> Any:
-        return function(plan.job.trainer(rule), index, run)
+    def one(rule: AnyRule, index: Array, run: Run | None) -> Any:
+        return function(Trainer(plan.sampler, rule, plan.profiles), index, run)
 
     if plan.settings is not None:
         one = eqx.filter_vmap(one, in_axes=(eqx.if_array(0), None, 0), axis_size=plan.settings)
@@ -124,13 +124,13 @@ def _advance(
     def on_a_device(shared: tuple[Plan, Array, Array], indices: Array, lane: Run) -> Any:
         plan, first, stop = shared
 
-        def one(trainer: Any, index: Array, run: Run) -> Any:
+        def one(trainer: Trainer, index: Array, run: Run) -> Any:
             run = jax.tree.map(
                 functools.partial(jnp.where, first == 0), begin(trainer, plan.saves), run
             )
             key, met = jax.random.fold_in(plan.key, index), trainer.requirements()
             run = advance(trainer, key, run, plan.saves, first, stop, plan.by_gram)
-            over = ~jnp.all(jnp.isfinite(run.state.position.value))
+            over = ~jnp.all(jnp.isfinite(run.learner.position))
             return run, finish(trainer, run, all_met(met)), met, over
 
         return _each(plan, one, indices, lane)

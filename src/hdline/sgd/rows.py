@@ -1,20 +1,21 @@
-"""Multi-pass SGD on a table's rows. The position is X − X₀, with a row for each target column."""
+"""A table's rows, drawn with replacement. The position is X − X₀, with a row for each target."""
 
 import dataclasses
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from hdline.checks import as_floats
-from hdline.numerics import Scalar, Total, dot, is_double
-from hdline.observables import Kind
 from hdline.problems import DataProblem
 from hdline.problems.data.basis import Quadratic
+from hdline.problems.observables import Kind
+from hdline.rules import AbstractRule
 from hdline.rules.base import sums_read_by
-from hdline.sgd.trainer import AbstractTrainer
+from hdline.sgd.sampler import AbstractSampler
+from hdline.support.checks import as_floats
+from hdline.support.numerics import Scalar, dot, is_double
 
 
 class Rows(NamedTuple):
@@ -25,6 +26,7 @@ class Rows(NamedTuple):
     """‖f‖²."""
     vectors: Float[Array, "d rank"]
     held_out: Quadratic | None
+    start: Float[Array, "columns d"]
 
 
 def rows_of(problem: DataProblem) -> Rows:
@@ -37,39 +39,48 @@ def rows_of(problem: DataProblem) -> Rows:
         with jax.ensure_compile_time_eval():
             features = jax.device_put(features, may_alias=True)
         norms = np.hstack([np.einsum("ji,ji->j", rows, rows) for rows in problem.train.rows()])
-        rest = residuals, norms, problem.basis.vectors, held_out
+        rest = residuals, norms, problem.basis.vectors, held_out, problem.start.T
         return Rows(features, *jax.tree.map(as_floats, rest))
 
     return problem.keep(("rows", is_double()), on_device)
 
 
 @final
-class RowTrainer(AbstractTrainer):
+class RowSampler(AbstractSampler):
     rows: Rows
     top_heavy: Float[Array, " n"] | None = None
     """⟨f, Kf⟩ for each row, which only a rule such as line search needs."""
 
-    def prepared(self) -> "RowTrainer":
-        if ("power", 1) not in sums_read_by(self.rule, self.model.setting):
-            return self
-        squares = dot(self.rows.features.astype(float), self.rows.vectors) ** 2
-        lam = self.model.modes.eigenvalues[1 :: self.rows.residuals.shape[1]]
-        return dataclasses.replace(self, top_heavy=dot(squares, lam))
+    def prepared(self, rule: AbstractRule) -> Self:
+        source, top_heavy = self.source.rescaled(), None
+        if ("power", 1) in sums_read_by(rule, source):
+            squares = dot(self.rows.features.astype(float), self.rows.vectors) ** 2
+            top_heavy = dot(squares, source.modes.eigenvalues[1 :: len(self.rows.start)])
+        return dataclasses.replace(self, source=source, top_heavy=top_heavy)
+
+    @property
+    def draws_per_step(self) -> int:
+        return self.batch_size
+
+    @property
+    def numbers_per_run(self) -> int:
+        columns, d = self.rows.start.shape
+        return self.block_length * self.batch_size + 8 * d * (columns + self.batch_size)
 
     def draw_block(self, key: PRNGKeyArray) -> Int[Array, "steps batch"]:
         shape = self.block_length, self.batch_size
         return jax.random.randint(key, shape, 0, len(self.rows.features), jnp.uint32)
 
+    def origin(self) -> Array:
+        return self.rows.start
+
     def start(self) -> Array:
         # Not `zeros`: in JAX 0.10 on a CPU, a product with a constant matrix can give garbage.
-        return jnp.outer(0 * self.rows.residuals[0], self.rows.features[0].astype(float))
+        return 0 * self.rows.start
 
     def error(self, position: Array) -> Array:
-        return self.model.modes.error + self.shift(Total(position, None))
-
-    def shift(self, position: Total) -> Array:
-        along = jnp.append(0, self._along_eigenvectors(position.value))
-        return along / jnp.sqrt(self.model.setting.square_unit)
+        along = jnp.append(0, self._along_eigenvectors(position))
+        return self.source.modes.error + along / jnp.sqrt(self.source.square_unit)
 
     def examples(self, samples: Array) -> Array:
         """Products are taken in single precision if the features are no more precise than that."""
@@ -89,23 +100,20 @@ class RowTrainer(AbstractTrainer):
         gradient = dot(slopes.astype(examples.dtype), examples).astype(float)
         return gradient, dot(gradient.ravel(), gradient.ravel())
 
-    def test_risk(self, position: Total) -> Scalar | None:
+    def test_risk(self, position: Array) -> Scalar | None:
         held_out = self.rows.held_out
-        return held_out and held_out.at(self._along_eigenvectors(position.value))
+        return held_out and held_out.at(self._along_eigenvectors(position))
 
-    def sums(self, position: Total, kind: Kind, power: int) -> Scalar:
-        setting = self.model.setting
-        if (kind, power) == ("moved", 0):
-            return jnp.sum(position.value**2) / setting.square_unit
+    def sums(self, position: Array, moved: Array, kind: Kind, power: int) -> Scalar:
         if kind != "power":
-            return super().sums(position, kind, power)
-        residuals = dot(self.rows.features.astype(float), position.value.T) + self.rows.residuals
-        norms = self.top_heavy if power else self.rows.norms
+            return super().sums(position, moved, kind, power)
+        source, norms = self.source, self.top_heavy if power else self.rows.norms
         assert norms is not None
+        residuals = dot(self.rows.features.astype(float), position.T) + self.rows.residuals
         one_row = jnp.mean(norms * jnp.sum(residuals**2, axis=1))
-        one_row /= setting.risk_unit * setting.eigenvalue_unit
-        others = (setting.batch_size - 1) * self.sums(position, "ee", power + 2)
-        return (one_row + others) / setting.dimension
+        one_row /= source.risk_unit * source.eigenvalue_unit
+        others = (source.batch_size - 1) * self.sums(position, moved, "ee", power + 2)
+        return (one_row + others) / source.dimension
 
     def _along_eigenvectors(self, position: Array) -> Float[Array, "rank columns"]:
         return dot(position, self.rows.vectors).T

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from hdline.dynamics.stability import must_diverge
 from hdline.results import Readings, Status, first_status
 from hdline.sgd.stepping import sample_at, take_steps
-from hdline.sgd.trainer import AbstractTrainer, State
+from hdline.sgd.trainer import Learner, Trainer
 
 
-class Saves(NamedTuple):
+class Stops(NamedTuple):
     """The step of each save, as a block and an offset, so that the count can pass 2³²."""
 
     blocks: Int[Array, " times"]
@@ -19,44 +20,44 @@ class Saves(NamedTuple):
 
 
 class Run(NamedTuple):
-    state: State
+    learner: Learner
     readings: Readings
     blown_up: Bool[Array, " times"]
     """True also for the saves that have not been reached."""
 
 
-def begin(trainer: AbstractTrainer, saves: Saves) -> Run:
-    state = trainer.initial_state()
+def begin(trainer: Trainer, saves: Stops) -> Run:
+    learner = trainer.initial_learner()
     shapes, _ = jax.eval_shape(
         lambda: trainer.read(
-            state, jnp.zeros(()), sample_at(trainer.draw_block(jax.random.key(0)), 0)
+            learner, jnp.zeros(()), sample_at(trainer.sampler.draw_block(jax.random.key(0)), 0)
         )
     )
     count = len(saves.blocks)
     readings = jax.tree.map(lambda s: jnp.zeros((count, *s.shape), s.dtype), shapes)
-    return Run(state, readings, jnp.ones(count, bool))
+    return Run(learner, readings, jnp.ones(count, bool))
 
 
 def advance(
-    trainer: AbstractTrainer,
+    trainer: Trainer,
     key: PRNGKeyArray,
     run: Run,
-    saves: Saves,
+    saves: Stops,
     first: Array,
     stop: Array,
     by_gram: bool,
 ) -> Run:
     """Take the steps of blocks `first` to `stop` − 1. A sample depends only on its key and step."""
-    length, count = trainer.block_length, len(saves.blocks)
+    length, count = trainer.sampler.block_length, len(saves.blocks)
 
     def run_block(block: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
         run, next_save = carry
-        samples = trainer.draw_block(jax.random.fold_in(key, block))
+        samples = trainer.sampler.draw_block(jax.random.fold_in(key, block))
 
         before = block.astype(float) * length
 
-        def steps(state: State, first: Array, stop: Array) -> State:
-            return take_steps(trainer, state, samples, before, first, stop, by_gram)
+        def steps(learner: Learner, first: Array, stop: Array) -> Learner:
+            return take_steps(trainer, learner, samples, before, first, stop, by_gram)
 
         def is_due(carry: tuple[Run, Array, Array]) -> Array:
             return (carry[1] < count) & (saves.blocks[carry[1]] == block)
@@ -64,27 +65,28 @@ def advance(
         def save(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
             run, i, reached = carry
             offset = saves.offsets[i]
-            state = steps(run.state, reached, offset)
+            learner = steps(run.learner, reached, offset)
             # The next step may never be taken, but its step size is reported.
-            reading, valid = trainer.read(state, before + offset, sample_at(samples, offset))
-            state = state._replace(memory=state.memory._replace(valid=valid))
+            reading, valid = trainer.read(learner, before + offset, sample_at(samples, offset))
+            learner = learner._replace(rule_state=learner.rule_state._replace(valid=valid))
             readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), run.readings, reading)
-            blown_up = run.blown_up.at[i].set(trainer.has_blown_up(state))
-            return Run(state, readings, blown_up), i + 1, offset
+            blown_up = run.blown_up.at[i].set(trainer.has_blown_up(learner))
+            return Run(learner, readings, blown_up), i + 1, offset
 
         start = (run, next_save, jnp.zeros((), jnp.int32))
         run, next_save, reached = jax.lax.while_loop(is_due, save, start)
         end = jnp.where(next_save < count, jnp.int32(length), reached)
-        return run._replace(state=steps(run.state, reached, end)), next_save
+        return run._replace(learner=steps(run.learner, reached, end)), next_save
 
     next_save = jnp.searchsorted(saves.blocks, first)
     return jax.lax.fori_loop(first, stop, run_block, (run, next_save))[0]
 
 
-def finish(trainer: AbstractTrainer, run: Run, valid: Bool[Array, ""]) -> tuple[Readings, Status]:
+def finish(trainer: Trainer, run: Run, valid: Bool[Array, ""]) -> tuple[Readings, Status]:
     blown_up = jnp.cumsum(run.blown_up) > 0
     # One run can decay above the mean-square threshold, so it must also have grown.
-    growing = trainer.model.must_diverge(trainer.rule) & (trainer.squared_error(run.state) > 1)
-    invalid = ~(valid & run.state.memory.valid)
+    is_unstable = must_diverge(trainer.sampler.source, trainer.optimiser)
+    growing = is_unstable & (trainer.squared_error(run.learner) > 1)
+    invalid = ~(valid & run.learner.rule_state.valid)
     status = first_status((invalid, Status.invalid), (blown_up[-1] | growing, Status.diverged))
     return run.readings.masked(blown_up, jnp.full_like(blown_up, invalid)), status

@@ -1,23 +1,22 @@
-"""The part of a step of real SGD that does not depend on where the samples come from."""
+"""A step of real training, from the sample to the update."""
 
-import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool
 
-from hdline.checks import Requirements, all_met
-from hdline.numerics import Scalar, Total
-from hdline.observables import Kind, Observables, statistics_of
-from hdline.problems.model import Model
+from hdline.optimisers import AbstractOptimiser, AnyRule, as_optimiser
+from hdline.problems.observables import Observables, statistics_of
 from hdline.results import Readings
-from hdline.rules import AbstractRule
 from hdline.rules.base import Decision, blow_up_factor, decide, is_adaptive, requirements_of
+from hdline.sgd.sampler import AbstractSampler, Sample
+from hdline.support.checks import Requirements, all_met
+from hdline.support.numerics import Scalar, Total
 
 
-class Memory(NamedTuple):
+class RuleState(NamedTuple):
     """What the rule keeps, and whether it has had a meaning so far."""
 
     accumulators: Total
@@ -25,130 +24,108 @@ class Memory(NamedTuple):
     valid: Bool[Array, ""]
 
 
-class State(NamedTuple):
-    position: Total
-    memory: Memory
+class Learner(NamedTuple):
+    """`vectors` holds the position and then the optimiser's buffers, each less its own origin."""
+
+    vectors: Total
+    rule_state: RuleState
+
+    @property
+    def position(self) -> Array:
+        return self.vectors.value[0]
 
 
-class AbstractTrainer(eqx.Module):
-    """SGD on a model. A subclass chooses the coordinates of the position, and draws the samples."""
-
-    model: Model
-    rule: AbstractRule
+class Trainer(eqx.Module):
+    sampler: AbstractSampler
+    optimiser: AbstractOptimiser
     profiles: dict[str, Array]
-    batch_size: int = eqx.field(static=True)
-    block_length: int = eqx.field(static=True)
+    origins: list[Array]
 
-    @abc.abstractmethod
-    def draw_block(self, key: PRNGKeyArray) -> Any:
-        """The samples of `block_length` steps, stacked."""
+    def __init__(self, sampler: AbstractSampler, rule: AnyRule, profiles: dict[str, Array]) -> None:
+        self.optimiser, self.profiles = as_optimiser(rule), profiles
+        self.sampler = sampler.prepared(self.optimiser.rule)
+        self.origins = self.optimiser.initial_vectors(self.sampler.origin())
 
-    @abc.abstractmethod
-    def start(self) -> Array: ...
+    def step(self, learner: Learner, step: Scalar, sample: Sample) -> Learner:
+        vectors, sampler = learner.vectors, self.sampler
+        gradient, norm_sq = sampler.gradient(learner.position, sample)
+        learning_rate, rule_state = self.learning_rate(learner, step, norm_sq)
+        values = [origin + own for origin, own in zip(self.origins, vectors.value, strict=True)]
+        changes = self.optimiser.changes(values, gradient / sampler.batch_size, learning_rate, step)
+        return Learner(vectors.add(sampler.rotated(vectors.value, changes)), rule_state)
 
-    @abc.abstractmethod
-    def error(self, position: Array) -> Float[Array, " modes"]:
-        """X − cX* along the model's modes, in its units."""
+    def learning_rate(
+        self, learner: Learner, step: Scalar, norm_sq: Scalar
+    ) -> tuple[Scalar, RuleState]:
+        """γB/d for a summed gradient of this squared norm, and the rule's state after the step."""
+        step_size, rule_state = self._adapt(learner, self.observe(learner, step), norm_sq)
+        return step_size * self.sampler.source.step_length, rule_state
 
-    @abc.abstractmethod
-    def shift(self, position: Total) -> Float[Array, " modes"]:
-        """X − X₀, likewise."""
+    def _adapt(
+        self, learner: Learner, obs: Observables, norm_sq: Scalar
+    ) -> tuple[Scalar, RuleState]:
+        source, before = self.sampler.source, learner.rule_state
+        grad_power = norm_sq * (1 / (source.batch_size * source.dimension))
+        step_size, rates, peak = self._decide(before, obs, grad_power)
+        gained = jax.tree.map(lambda rate: source.step_length * rate, rates)
+        met = all_met(requirements_of(self.optimiser.rule, obs, step_size))
+        # Once the gradient overflows, any rule gives nonsense. That is divergence, and not a fault
+        # of the rule's.
+        has_overflowed = ~(grad_power < float(jnp.finfo(grad_power.dtype).max) ** 0.8)
+        valid = before.valid & (met | has_overflowed)
+        return step_size, RuleState(before.accumulators.add(gained), peak, valid)
 
-    @abc.abstractmethod
-    def gradient(self, position: Array, sample: Any) -> tuple[Any, Scalar]:
-        """The batch's summed gradient, in any form that `move` takes, and its squared norm."""
+    def _decide(self, state: RuleState, obs: Observables, grad_power: Scalar) -> Decision:
+        rule, look_ahead = self.optimiser.rule, self.sampler.source.step_length
+        return decide(rule, state.accumulators.value, state.peak, obs, grad_power, look_ahead)
 
-    def move(self, position: Array, gradient: Any, rate: Scalar) -> Array:
-        """The change in the position from a step against the gradient."""
-        return -rate * gradient
-
-    @property
-    def has_examples(self) -> bool:
-        """Whether a gradient is simply the sum of the `examples`, weighted by their `slopes`."""
-        return True
-
-    @abc.abstractmethod
-    def examples(self, samples: Any) -> Float[Array, "... batch coordinates"]: ...
-
-    @abc.abstractmethod
-    def slopes(self, outputs: Array, sample: Any) -> Array:
-        """f′ for each example, from its inner products with the position."""
-
-    @property
-    def norm_unit(self) -> Scalar | float:
-        """The squared norm of a gradient that is a unit vector in these coordinates."""
-        return 1.0
-
-    def in_own_units(self, rate: Scalar) -> Scalar:
-        """The factor on the gradient in these coordinates, for γ/d."""
-        return rate
-
-    def test_risk(self, position: Total) -> Scalar | None:
-        return None
-
-    def initial_state(self) -> State:
-        position, accumulators = Total.of(self.start()), Total.of(self.rule.init())
-        peak = self.rule.watch(accumulators.value, self.observe(position, jnp.zeros(())))
-        return State(position, Memory(accumulators, peak, jnp.asarray(True)))
+    def initial_learner(self) -> Learner:
+        start, rule = self.sampler.start(), self.optimiser.rule
+        _, *buffers = self.optimiser.initial_vectors(self.origins[0] + start)
+        buffers = [value - origin for value, origin in zip(buffers, self.origins[1:], strict=True)]
+        rule_state = RuleState(Total.of(rule.init()), None, jnp.asarray(True))
+        learner = Learner(Total.of([start, *buffers]), rule_state)
+        peak = rule.watch(rule_state.accumulators.value, self.observe(learner, jnp.zeros(())))
+        return learner._replace(rule_state=rule_state._replace(peak=peak))
 
     def requirements(self) -> Requirements:
-        position, memory = self.initial_state()
-        obs = self.observe(position, jnp.zeros(()))
-        step_size = self._decide(memory, obs, jnp.zeros(())).step_size
-        return {**self.model.requirements, **requirements_of(self.rule, obs, step_size)}
+        learner, rule = self.initial_learner(), self.optimiser.rule
+        obs = self.observe(learner, jnp.zeros(()))
+        step_size = self._decide(learner.rule_state, obs, jnp.zeros(())).step_size
+        return {**self.sampler.source.requirements, **requirements_of(rule, obs, step_size)}
 
-    def step(self, state: State, step: Scalar, sample: Any) -> State:
-        position, memory = state
-        gradient, norm_sq = self.gradient(position.value, sample)
-        step_size, memory = self.adapt(memory, self.observe(position, step), norm_sq)
-        rate = self.in_own_units(step_size / self.model.setting.dimension)
-        return State(position.add(self.move(position.value, gradient, rate)), memory)
-
-    def adapt(self, memory: Memory, obs: Observables, norm_sq: Scalar) -> tuple[Scalar, Memory]:
-        """γ for a gradient of this squared norm, and the rule's memory after the step."""
-        setting = self.model.setting
-        grad_power = norm_sq * (self.norm_unit / (setting.batch_size * setting.dimension))
-        decision = self._decide(memory, obs, grad_power)
-        accumulated = jax.tree.map(lambda rate: setting.step_length * rate, decision.rate)
-        # After an overflow nothing is a number, which is no fault of the rule's.
-        met = all_met(requirements_of(self.rule, obs, decision.step_size))
-        valid = memory.valid & (met | ~(grad_power < float(jnp.finfo(grad_power.dtype).max) ** 0.8))
-        return decision.step_size, Memory(
-            memory.accumulators.add(accumulated), decision.peak, valid
-        )
-
-    def read(self, state: State, step: Scalar, sample: Any) -> tuple[Readings, Bool[Array, ""]]:
-        """The state before a step with the γ that it will use, and whether that is valid."""
-        position, memory = state
-        error, teacher = self.error(position.value), self.model.modes.teacher
-        obs = self.observe(position, step)
-        step_size, memory = self.adapt(memory, obs, self.gradient(position.value, sample)[1])
-        moments = error**2, error * teacher, teacher**2
-        statistics = statistics_of(obs.setting, self.profiles, moments)
-        return Readings.of(obs, self.test_risk(position), step_size, statistics, None), memory.valid
-
-    def squared_error(self, state: State) -> Scalar:
-        return self.sums(state.position, "ee", 1)
-
-    def has_blown_up(self, state: State) -> Bool[Array, ""]:
-        limit = blow_up_factor(is_adaptive(self.rule, self.model.setting))
-        return ~(self.squared_error(state) <= limit)
-
-    def observe(self, position: Total, step: Scalar) -> Observables:
-        setting = self.model.setting
+    def observe(self, learner: Learner, step: Scalar, position: Array | None = None) -> Observables:
+        """The state of training where gradients are taken, or at another `position`."""
+        sampler, (_, lost) = self.sampler, learner.vectors
+        moved = learner.position - sampler.start() + (0 if lost is None else lost[0])
+        at = learner.position if position is None else position
         return Observables(
-            setting, lambda kind, p: self.sums(position, kind, p), setting.time_of(step), step
+            sampler.source,
+            lambda kind, power: sampler.sums(at, moved, kind, power),
+            sampler.source.time_of(step),
+            step,
         )
 
-    def sums(self, position: Total, kind: Kind, power: int) -> Scalar:
-        lam, _, _, teacher = self.model.modes
-        if kind == "moved":
-            return jnp.sum(lam**power * self.shift(position) ** 2)
-        if kind in ("ee", "es"):
-            error = self.error(position.value)
-            return jnp.sum(lam**power * error * (teacher if kind == "es" else error))
-        return self.model.fixed_sum(kind, power)
+    def read(
+        self, learner: Learner, step: Scalar, sample: Sample
+    ) -> tuple[Readings, Bool[Array, ""]]:
+        """The reported weights before a step, the γ that it will use, and whether that is valid."""
+        sampler, obs = self.sampler, self.observe(learner, step)
+        step_size, rule_state = self._adapt(
+            learner, obs, sampler.gradient(learner.position, sample)[1]
+        )
+        reported = self.optimiser.reported_vector(learner.vectors.value)
+        obs = obs if reported is learner.position else self.observe(learner, step, reported)
+        error, teacher = sampler.error(reported), sampler.source.modes.teacher
+        statistics = statistics_of(
+            obs.source, self.profiles, (error**2, error * teacher, teacher**2)
+        )
+        readings = Readings.of(obs, sampler.test_risk(reported), step_size, statistics, None)
+        return readings, rule_state.valid
 
-    def _decide(self, memory: Memory, obs: Observables, grad_power: Scalar) -> Decision:
-        accumulators, look_ahead = memory.accumulators.value, self.model.setting.step_length
-        return decide(self.rule, accumulators, memory.peak, obs, grad_power, look_ahead)
+    def squared_error(self, learner: Learner) -> Scalar:
+        return self.observe(learner, jnp.zeros(())).sums("ee", 1)
+
+    def has_blown_up(self, learner: Learner) -> Bool[Array, ""]:
+        limit = blow_up_factor(is_adaptive(self.optimiser.rule, self.sampler.source))
+        return ~(self.squared_error(learner) <= limit)

@@ -7,15 +7,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from hdline.checks import as_argument, check, parameters
-from hdline.failures import is_transient
-from hdline.problems.source import AnyProblem, check_inputs
-from hdline.results import Curve
-from hdline.rules import AbstractRule
-from hdline.sweeps.grid import Grid, with_fields
+from hdline.dynamics.inputs import check_inputs
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem
+from hdline.results import CURVES, Curve
+from hdline.support.checks import as_argument, check, parameters
+from hdline.support.failures import is_transient
+from hdline.sweeps.grid import Grid, rows_at, with_fields
 from hdline.sweeps.units import Units
 
-CURVES = ("risk", "excess_risk", "test_risk", "distance_sq", "step_size", "learning_rate")
 _MOST_AT_ONCE = 4096
 
 
@@ -46,14 +46,13 @@ class Batch(NamedTuple):
 
     cells: np.ndarray
     problem: AnyProblem
-    rules: AbstractRule
+    rules: AnyRule
     times: np.ndarray
     batch_size: int
     seed: int | None
 
     def take(self, index: Any) -> "Batch":
-        rules = jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self.rules)
-        return self._replace(cells=self.cells[index], rules=rules)
+        return self._replace(cells=self.cells[index], rules=rows_at(self.rules, index))
 
     def in_parts(self, size: int) -> Iterator["Batch"]:
         return (self.take(slice(i, i + size)) for i in range(0, len(self.cells), size))
@@ -79,25 +78,24 @@ def _build(
     problem, rule, batch_size, seed = grid.build(cells[0] // grid.group_size)
     check_inputs(problem, rule, times, batch_size)
     times = units.times_for(times, problem, batch_size)
-    factors = units.factors(problem, rule, batch_size)
 
-    swept, good = grid.setting_values(rule, cells), np.ones(len(cells), bool)
-    rules = jax.tree.map(
-        lambda x: np.broadcast_to(x, (len(cells), *x.shape)) if eqx.is_array(x) else x, rule
-    )
-    fields = {}
-    for name, value, metadata in parameters(rules):
+    swept, good, fields = grid.setting_values(rule, cells), np.ones(len(cells), bool), {}
+    for name, value, metadata in parameters(rule):
         if name in swept:
-            value = np.broadcast_to(swept[name].reshape(-1, *[1] * (value.ndim - 1)), value.shape)
+            column = swept[name].reshape(-1, *[1] * np.ndim(value))
+            fields[name] = as_argument(np.broadcast_to(column, (len(cells), *np.shape(value))))
             if (bad := good & ~metadata["domain"].contains(swept[name])).any():
                 try:
                     check(name, swept[name][bad][0], metadata["domain"])
                 except ValueError as error:
                     yield Outcome.of_error(cells[bad], error)
             good &= ~bad
-        fields[name] = as_argument(value * factors.get(metadata["unit"], 1.0))
     if good.any():
+        rules = jax.tree.map(
+            lambda x: np.broadcast_to(x, (len(cells), *x.shape)) if eqx.is_array(x) else x, rule
+        )
         batch = Batch(
             cells, problem, with_fields(rules, fields), as_argument(times), batch_size, seed
         )
-        yield batch if good.all() else batch.take(good)
+        batch = batch if good.all() else batch.take(good)
+        yield batch._replace(rules=units.in_gamma(problem, batch.rules, batch_size))

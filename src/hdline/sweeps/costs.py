@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hdline.ode.steps import DISCRETE_STEPS
+from hdline.ode.follow import PLAIN_STEPS
 from hdline.sweeps.grid import Grid
 
 _CELLS_PER_PAGE = 1024
@@ -19,7 +19,7 @@ class Costs:
         if mode == "simulate":
             cost = (steps + 1) * (d + batch_size)
         else:
-            cost = 1 + np.minimum(steps / DISCRETE_STEPS, 1)
+            cost = 1 + np.minimum(steps / PLAIN_STEPS, 1)
         self.by_group = np.broadcast_to(cost, [len(axis.values) for axis in grid.outer]).ravel()
         """The cost of one cell in each group."""
 

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
 
-from hdline.failures import is_transient
 from hdline.losses import AbstractLoss
-from hdline.observables import Gaussian, Observables, Setting
+from hdline.losses.law import Gaussian
+from hdline.optimisers import AnyRule, as_optimiser
 from hdline.problems import DataProblem
+from hdline.problems.modes import Modes
+from hdline.problems.observables import Observables
+from hdline.problems.sources import GaussianSource
 from hdline.results import Curve, Status
-from hdline.rules import AbstractRule
 from hdline.rules.base import decide
+from hdline.support.failures import is_transient
+from hdline.support.internals import nested_jaxprs
 from hdline.sweeps.grid import Grid, Group
 from hdline.tuning.objectives import POINTS
 
@@ -85,7 +88,7 @@ def objective_code(objective: Callable[[Curve], Any]) -> str:
     return _code(jax.jit(score), jnp.ones(POINTS + 1))
 
 
-def _training_code(loss: AbstractLoss, rule: AbstractRule) -> str:
+def _training_code(loss: AbstractLoss, rule: AnyRule) -> str:
     arrays, static = eqx.partition((loss, rule), eqx.is_array)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arrays, jnp.ones(())))
     leaves, structure = jax.tree.flatten((shapes, static))
@@ -98,10 +101,16 @@ def _code_for(leaves: tuple[Any, ...], structure: Any) -> str:
 
     def step(arrays: Any, x: jax.Array) -> Any:
         loss, rule = eqx.combine(arrays, static)
-        obs = Observables(Setting(loss, x, x, x, x, x, x, False, ()), lambda *_: x, x)
-        law = Gaussian(x, x, x, x, x)
+        optimiser, law = as_optimiser(rule), Gaussian(x, x, x, x, x)
+        source = GaussianSource(loss=loss, modes=Modes(x, x, x, x), noise_std=x, d=x, batch_size=x)
+        rule, obs, vectors = (
+            optimiser.rule,
+            Observables(source, lambda *_: x, x),
+            optimiser.initial_vectors(x),
+        )
+        update = optimiser.changes(vectors, x, x, x), optimiser.reported_vector(vectors)
         means = loss.risk(law), loss.fisher(law), loss.slope(x, x, x, x)
-        return means, decide(rule, rule.init(), None, obs, x, x)
+        return means, update, decide(rule, rule.init(), None, obs, x, x)
 
     return _code(jax.jit(step), *shapes)
 
@@ -110,13 +119,10 @@ def _code(function: Any, *arguments: Any) -> str:
     """What a JAX function computes, with the values of everything that it closes over."""
     traced = function.trace(*arguments)
     digest = hashlib.sha256(traced.lower().as_text().encode())
-    for values in _constants(traced.jaxpr):  # From JAX 0.12, the text leaves the large ones out.
+    # From JAX 0.12, the text leaves the large constants out.
+    for values in (
+        x for inner in nested_jaxprs(traced.jaxpr) for x in getattr(inner, "consts", ())
+    ):
         is_key = jnp.issubdtype(jnp.result_type(values), jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(values) if is_key else values).tobytes())
     return digest.hexdigest()
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    yield from getattr(jaxpr, "consts", ())
-    for inner in subjaxprs(jaxpr):
-        yield from _constants(inner)

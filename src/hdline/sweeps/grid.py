@@ -11,9 +11,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 
-from hdline.checks import (
+from hdline.dynamics.inputs import check_problem, check_rule
+from hdline.losses import AbstractLoss, LeastSquares
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem, Problem
+from hdline.support.checks import (
     NON_NEGATIVE,
     as_floats,
     as_real,
@@ -22,10 +27,6 @@ from hdline.checks import (
     check_type,
     parameters,
 )
-from hdline.losses import AbstractLoss, LeastSquares
-from hdline.problems import Problem
-from hdline.problems.source import AnyProblem, check_problem
-from hdline.rules import AbstractRule
 
 MAX_CELLS = 10**7
 _OWN_AXES = ("problem", "rule", "batch_size", "seed")
@@ -39,7 +40,7 @@ class Axis(NamedTuple):
 
 class Group(NamedTuple):
     problem: AnyProblem
-    rule: AbstractRule
+    rule: AnyRule
     batch_size: int
     seed: int | None
 
@@ -64,7 +65,7 @@ class Grid:
                 check_problem(each)
         for each in self._rules:
             if not _is_recipe(each):
-                check_type("rule", each, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
+                check_rule(each)
         self._batch_size, self.inputs = batch_size, (problem, rule, batch_size)
         self.rule_fields = {name for each in self._rules for name in _fields(each)}
         self._owners = {axis.name: self._owner(axis) for axis in self.axes}
@@ -107,11 +108,11 @@ class Grid:
         rule = choices.get("rule", self._rules[0])
         context = {"problem": problem, "batch_size": batch_size, "d": problem.d}
         rule = _apply(rule, self._owned_by("rule", choices), context)
-        check_type("rule", rule, AbstractRule, "hd.AdaGradNorm(b=1.0, eta=1.0)")
+        check_rule(rule)
         seed = choices["seed"] if self._owners.get("seed") == "seed" else None
         return Group(problem, rule, batch_size, seed)
 
-    def setting_values(self, rule: AbstractRule, cells: np.ndarray) -> dict[str, np.ndarray]:
+    def setting_values(self, rule: AnyRule, cells: np.ndarray) -> dict[str, np.ndarray]:
         """For these cells of one group, the value of each swept field that the rule has."""
         shape = [1, *(len(axis.values) for axis in self.settings)]
         indices = np.unravel_index(cells % self.group_size, shape)[1:]
@@ -184,6 +185,11 @@ def with_fields(module: Any, values: Mapping[str, Any]) -> Any:
     return eqx.tree_at(lambda m: [get(m) for get in getters], module, list(values.values()))
 
 
+def rows_at(rules: AnyRule, index: Any) -> AnyRule:
+    """Some of a stack of rules, whose arrays each have a row for every cell."""
+    return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, rules)
+
+
 def _axis(name: str, values: Any) -> Axis:
     """A mapping gives its keys as labels, and anything but plain values is labelled by its kind."""
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
@@ -217,7 +223,7 @@ def _is_of_any_problem(field: str) -> bool:
 
 
 def _is_recipe(thing: Any) -> bool:
-    return callable(thing) and not isinstance(thing, AbstractRule)
+    return callable(thing) and not isinstance(thing, AnyRule)
 
 
 def _fields(thing: Any) -> list[str]:
@@ -225,7 +231,7 @@ def _fields(thing: Any) -> list[str]:
     if isinstance(thing, Problem):
         arrays = ["eigenvalues", "teacher", "start", "noise_std", "loss"]
         return arrays + [name for name, _, _ in parameters(thing)]
-    return [name for name, _, _ in parameters(thing)] if isinstance(thing, AbstractRule) else []
+    return [name for name, _, _ in parameters(thing)] if isinstance(thing, AnyRule) else []
 
 
 def _names(thing: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray
 
-from hdline.sweeps.table import FAILURES, named_cells
+from hdline.sweeps.gathering import FAILURES, named_cells
 
 _TIME_NAMES = ("t", "steps", "epochs", "time")
 

@@ -9,25 +9,25 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hdline.checks import as_argument
-from hdline.kernels import map_wanted, on_cpu, program
+from hdline.dynamics.inputs import compressed_source
 from hdline.ode.integrate import Method
-from hdline.ode.solve import solve
-from hdline.parallel import Devices, concurrently, over_devices, threads_for
-from hdline.problems.source import Source, compressed_source
+from hdline.ode.solve import Extras, solve
+from hdline.optimisers import AnyRule
+from hdline.problems.sources import AbstractSource
 from hdline.results import Curve
-from hdline.rules import AbstractRule
+from hdline.support.checks import as_argument
+from hdline.support.kernels import map_wanted, on_cpu, program
+from hdline.support.parallel import Devices, concurrently, over_devices, paced, threads_for
 from hdline.sweeps.cells import Batch, Outcome
 
-_CELLS_ON_CPU, _CHUNK_SECONDS = 256, 0.5
+_CELLS_ON_CPU = 256
 _BYTES_ON_CPU = 2**25
 _WORKING_COPIES = 100
 """A solve holds about this many arrays the size of its modes."""
 
-Part = tuple[Source, Batch]
+Part = tuple[AbstractSource, Batch]
 
 
 class Predictor:
@@ -41,7 +41,7 @@ class Predictor:
         threads = threads_for(self._devices)
         return concurrently(self._solve, self._chunks(work), threads, threading.Event())
 
-    def _shape(self, source: Source, times: np.ndarray) -> tuple[int, int]:
+    def _shape(self, source: AbstractSource, times: np.ndarray) -> tuple[int, int]:
         """The cells and the distinct problems that a chunk has room for."""
         shared = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(source))
         each = 10 * times.nbytes + (0 if on_cpu() else _WORKING_COPIES * shared)
@@ -57,7 +57,7 @@ class Predictor:
                 yield batch
                 continue
             try:
-                source = compressed_source(batch.problem, batch.batch_size)
+                source = compressed_source(batch.problem, batch.rules, batch.batch_size)
             except ValueError as error:
                 yield Outcome.of_error(batch.cells, error)
                 continue
@@ -96,9 +96,7 @@ class Predictor:
             return Outcome.of_error(cells, error)
         curves = jax.tree.map(lambda x: np.asarray(x)[np.argsort(order)[: len(cells)]], curves)
         if on_cpu():
-            self._fill = max(
-                len(cells) * _CHUNK_SECONDS / (time.perf_counter() - began), self._devices.count
-            )
+            self._fill = max(paced(len(cells), began), self._devices.count)
         return Outcome.of(cells, curves)
 
 
@@ -108,14 +106,14 @@ def _joined(join: Any, trees: list[Any]) -> Any:
 
 @program
 def _predict(
-    devices: Devices, shared: Any, rtol: Any, which: Any, rules: AbstractRule, wanted: Any
+    devices: Devices, shared: Any, rtol: Any, which: Any, rules: AnyRule, wanted: Any
 ) -> Curve:
     arrays, static = eqx.partition(rules, eqx.is_array)
 
-    def one(shared: Any, rtol: Any, member: tuple[Any, AbstractRule]) -> Curve:
+    def one(shared: Any, rtol: Any, member: tuple[Any, AnyRule]) -> Curve:
         source, times = jax.tree.map(lambda x: x[member[0]] if eqx.is_array(x) else x, shared)
         rule = eqx.combine(member[1], static)
-        return solve.inline(source, rule, times, Method(rtol), {}, False, jnp.asarray(True))[0]
+        return solve.inline(source, rule, times, Method(rtol), Extras({})).curve
 
     def on_a_device(fixed: Any, members: Any, wanted: Any) -> Curve:
         return map_wanted(functools.partial(one, *fixed), members, wanted)

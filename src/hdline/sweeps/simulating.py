@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from hdline.checks import SEED, as_argument, check_scalar
-from hdline.kernels import on_cpu
-from hdline.parallel import Devices, concurrently, threads_for
 from hdline.results import Curve
 from hdline.sgd.drivers import drive_from_host
 from hdline.sgd.simulate import plan_for
+from hdline.support.checks import SEED, as_argument, check_scalar
+from hdline.support.kernels import on_cpu
+from hdline.support.parallel import Devices, concurrently, threads_for
 from hdline.sweeps.cells import Batch, Outcome
 
 _SETTINGS_ON_CPU, _SETTINGS_ON_ACCELERATOR = 64, 1024
@@ -45,8 +45,8 @@ class Simulator:
         try:
             check_scalar("seed", seed or 0, SEED)
             key = self._key if seed is None else jax.random.key(np.uint32(seed))
-            plan, steps, _ = plan_for(problem, rules, times, key, batch_size)
-            plan = plan._replace(settings=self.width, devices=Devices.local())
+            plan, steps, _ = plan_for(problem, rules, times, key, batch_size, settings=self.width)
+            plan = plan._replace(devices=Devices.local())
             results = drive_from_host(
                 plan, self._runs, lambda share: self._report(cells, share), self._cancelled
             )
@@ -54,4 +54,4 @@ class Simulator:
             return Outcome.of_error(cells, error)
         readings, status = jax.tree.map(lambda x: np.swapaxes(x, 0, 1)[: len(cells)], results)
         t, steps = (np.tile(as_argument(x), (len(cells), 1)) for x in (times, steps))
-        return Outcome.of(cells, Curve.of(plan.job.source, t, steps, readings, status))
+        return Outcome.of(cells, Curve.of(plan.sampler.source, t, steps, readings, status))

@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from hdline.disk import check_writable, write_whole
+from hdline.support.disk import check_writable, write_whole
 from hdline.sweeps.cells import Outcome
 
 _LEASE_SECONDS = 20.0

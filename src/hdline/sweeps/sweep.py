@@ -14,21 +14,21 @@ import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.checks import MAX_SAVED_VALUES, check_count, check_times
-from hdline.kernels import is_outermost
-from hdline.numerics import is_double
 from hdline.ode.predict import checked_rtol
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
+from hdline.support.checks import MAX_SAVED_VALUES, check_count, check_times
+from hdline.support.internals import is_outermost
+from hdline.support.numerics import is_double
 from hdline.sweeps.cells import Batch, Outcome, batches
 from hdline.sweeps.costs import Costs
 from hdline.sweeps.fingerprint import WatchedGrid, objective_code, traits
+from hdline.sweeps.gathering import FORMAT_VERSION, Gatherer, report_failures
 from hdline.sweeps.grid import Grid
 from hdline.sweeps.predicting import Predictor
 from hdline.sweeps.simulating import Simulator
 from hdline.sweeps.store import Store, only_writer
-from hdline.sweeps.table import FORMAT_VERSION, Table, report_failures
-from hdline.sweeps.tuning import Optimiser
+from hdline.sweeps.tuning import CellTuner
 from hdline.sweeps.units import Units
 
 _OPTIONS = {
@@ -38,15 +38,16 @@ _OPTIONS = {
 }
 _SAMPLED_GROUPS, _SAMPLED_STEPS = 4, 4096
 
-Engine = Predictor | Simulator | Optimiser
+Engine = Predictor | Simulator | CellTuner
 
 
 def sweep(
     problem: Any,
     rule: Any,
-    times: Any,
+    times: Any = None,
     axes: Mapping[str, Any] | None = None,
     *,
+    steps: Any = None,
     mode: Literal["predict", "simulate", "tune"] = "predict",
     batch_size: int = 1,
     time_unit: Literal["t", "steps"] = "t",
@@ -60,16 +61,18 @@ def sweep(
     Args:
         problem: A problem, or a function of some axes that gives one, such as
             `hd.problems.isotropic`. A list or mapping of either becomes the axis "problem".
-        rule: A rule, or a function of some axes and of `problem`, `d` or `batch_size`. A list or
-            mapping of either becomes the axis "rule".
+        rule: An optimiser or a rule, or a function of some axes and of `problem`, `d` or
+            `batch_size` that gives one. A list or mapping of these becomes the axis "rule".
         times: Sorted save times. Tuning takes the last as its horizon.
         axes: Values by name: any field or argument of the problem or the rule, "batch_size", and
             "seed" for the key of a simulation. Write "problem.x" or "rule.x" if both have an x.
+        steps: Sorted counts of steps, in place of `times` with `time_unit="steps"`.
         mode: What to do in each cell.
         batch_size: B, unless it is an axis.
         time_unit: Whether `times` are t, or counts of steps.
         step_size_unit: Whether the rule's step sizes are γ, learning rates γB/d, or shares of
             each cell's `theory.stability_threshold`. For AdaGrad-Norm and its kin, that is η/b.
+            An optimiser's bare number is a learning rate, unless this says "threshold".
         folder: Where to keep finished chunks, so that the same call resumes. Under
             `jax.distributed` the processes then split the work, and each returns the whole.
         progress: Whether to show a progress bar.
@@ -80,6 +83,9 @@ def sweep(
         The curves, `status` and `ok` over the axes, any runs, and time. If any cell failed, a
         warning is logged.
     """
+    if (times is None) == (steps is None):
+        raise ValueError("Give either times (as t, in samples per dimension) or steps.")
+    times, time_unit = (times, time_unit) if steps is None else (steps, "steps")
     units, inputs = Units(time_unit, step_size_unit), (problem, rule, axes or {}, batch_size)
     if folder is None:
         results = Sweep(Grid(*inputs), times, mode, units, options).run(None, progress)
@@ -135,13 +141,13 @@ class Sweep:
         self._costs = Costs(grid, mode, self._times[-1], units.time)
 
     def run(self, store: Store | None, progress: bool) -> xarray.Dataset:
-        table = Table(self.grid, self._times, self._units.time, self._runs)
+        gathered = Gatherer(self.grid, self._times, self._units.time, self._runs)
         for outcome in store.unread() if store else ():
-            table.add(outcome)
+            gathered.add(outcome)
         costs = self._costs
         process, processes = (jax.process_index(), jax.process_count()) if store else (0, 1)
         share = costs.share(process, processes)
-        cells = share[~table.done[share]]
+        cells = share[~gathered.done[share]]
         with _progress_bar(costs.of(share), costs.of(cells), progress) as bar:
             work = batches(self.grid, cells, self._times, self._units)
             engine = self._engine(lambda cells, part: bar.update(part * costs.of(cells)))
@@ -149,14 +155,14 @@ class Sweep:
                 for outcome in outcomes:
                     if store:
                         store.save(outcome)
-                    table.add(outcome)
+                    gathered.add(outcome)
                     if self._mode != "simulate" or outcome.error:
                         bar.update(costs.of(outcome.cells))
-        while store and not table.done.all():  # Other processes are still at work.
+        while store and not gathered.done.all():  # Other processes are still at work.
             time.sleep(0.2)
             for outcome in store.unread():
-                table.add(outcome)
-        return table.dataset()
+                gathered.add(outcome)
+        return gathered.dataset()
 
     def estimate(self) -> Estimate:
         """Time the first cells of a few groups, once compiled, and scale that up."""
@@ -200,7 +206,7 @@ class Sweep:
             return Predictor(self.grid.size, self.grid.group_size, self._rtol)
         if self._mode == "simulate":
             return Simulator(self.grid.group_size, self._key, self._runs or 1, report)
-        return Optimiser([*self.grid.swept_fields, *self._frozen], self._options)
+        return CellTuner([*self.grid.swept_fields, *self._frozen], self._options)
 
 
 def _progress_bar(total: float, left: float, is_shown: bool) -> tqdm:

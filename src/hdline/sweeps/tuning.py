@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from hdline.checks import as_floats, parameters
-from hdline.kernels import on_cpu
 from hdline.ode.predict import predict
-from hdline.parallel import Devices, concurrently, threads_for
+from hdline.support.checks import as_floats, is_off, parameters
+from hdline.support.kernels import on_cpu
+from hdline.support.parallel import Devices, concurrently, threads_for
 from hdline.sweeps.cells import Batch, Outcome
 from hdline.tuning.tune import tune
 
 
-class Optimiser:
+class CellTuner:
     """Each kind of rule takes those of the frozen fields and bounds that it has."""
 
     def __init__(self, frozen: list[str], options: Mapping[str, Any]) -> None:
@@ -49,7 +49,9 @@ class Optimiser:
                 curve = predict(problem, best.rule, times, batch_size=batch_size)
             except ValueError as error:
                 return Outcome.of_error(batch.cells, error)
-        found = {f"tuned_{name}": value for name, value, _ in parameters(best.rule)}
+        found = {
+            f"tuned_{name}": value for name, value, _ in parameters(best.rule) if not is_off(value)
+        }
         found |= {
             "objective": best.value,
             "converged": float(best.converged),

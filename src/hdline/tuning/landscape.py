@@ -11,15 +11,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy.special import logsumexp, softmax
 
-from hdline.checks import as_floats
-from hdline.kernels import fusing, map_wanted, on_cpu, program
-from hdline.numerics import Scalar, is_double
 from hdline.ode.integrate import Method
 from hdline.ode.predict import default_rtol
-from hdline.ode.solve import solve
-from hdline.problems.source import Source
+from hdline.ode.solve import Extras, solve
+from hdline.optimisers import AnyRule, as_optimiser
+from hdline.problems.sources import AbstractSource
 from hdline.results import Status, steps_at
-from hdline.rules import AbstractRule
+from hdline.support.checks import as_floats
+from hdline.support.kernels import fusing, map_wanted, on_cpu, program
+from hdline.support.numerics import Scalar, is_double
 from hdline.tuning.objectives import AbstractObjective
 from hdline.tuning.space import Field, with_values
 
@@ -31,17 +31,19 @@ _BATCH_ON_CPU, _BATCH_ON_ACCELERATOR = 16, 1024
 class _Task(eqx.Module):
     """One problem's score."""
 
-    source: Source
-    rule: AbstractRule
+    source: AbstractSource
+    rule: AnyRule
     objective: AbstractObjective
     times: Float[Array, " times"]
     fields: tuple[Field, ...] = eqx.field(static=True)
 
     def score(self, x: Float[Array, " n"], method: Method) -> Scalar:
         rule = with_values(self.rule, self.fields, x)
-        curve, _ = solve.inline(self.source, rule, self.times, method, {}, False, True)
+        curve, _, is_safe = solve.inline(self.source, rule, self.times, method, Extras({}))
         score = self.objective.score(curve)
         usable = (curve.ok | (curve.status == Status.untrusted)) & jnp.isfinite(score)
+        # On a table, the box bounds plain SGD's step sizes. With momentum, the bound moves.
+        usable &= is_safe | as_optimiser(rule).is_plain
         return jnp.where(usable, score, jnp.inf)
 
     def score_and_gradient(
@@ -79,18 +81,18 @@ class Landscape:
 
     def __init__(
         self,
-        sources: Sequence[Source],
-        rule: AbstractRule,
+        sources: Sequence[AbstractSource],
+        rule: AnyRule,
         fields: tuple[Field, ...],
         objectives: Sequence[AbstractObjective],
-        horizon: float,
+        horizons: Sequence[float],
         worst_case: bool,
     ) -> None:
         self.objectives, self.objective = objectives, objectives[0]
         self.worst_case = worst_case and len(sources) > 1
         self._tasks = [
             _Task(source, rule, objective, _times(source, objective, horizon), fields)
-            for source, objective in zip(sources, objectives, strict=True)
+            for source, objective, horizon in zip(sources, objectives, horizons, strict=True)
         ]
 
     @property
@@ -142,7 +144,7 @@ class Landscape:
         return [np.array(part, float) for part in zip(*results, strict=True)]
 
 
-def _times(source: Source, objective: AbstractObjective, horizon: float) -> Array:
+def _times(source: AbstractSource, objective: AbstractObjective, horizon: float) -> Array:
     """At finite d, whole steps, so that interpolating between them follows no staircase."""
     times = objective.times(horizon)
     if not source.is_limit:

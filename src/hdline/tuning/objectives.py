@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hdline.checks import as_floats
-from hdline.numerics import Scalar, ratio
 from hdline.results import Curve
+from hdline.support.checks import as_floats
+from hdline.support.numerics import Scalar, ratio
 
 POINTS = 200
 

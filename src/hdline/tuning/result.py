@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from hdline.checks import parameters
+from hdline.optimisers import AnyRule
 from hdline.results import Status
-from hdline.rules import AbstractRule
+from hdline.support.checks import is_off, parameters
 from hdline.tuning.landscape import Landscape
 from hdline.tuning.space import Space
 
@@ -41,7 +41,7 @@ class Tuned:
         ranges: If asked for, each field's interval within 5% of the best, with the others fixed.
     """
 
-    rule: AbstractRule
+    rule: AnyRule
     value: float
     objective: str
     history: Float[np.ndarray, " evaluations"]
@@ -70,13 +70,16 @@ class Tuned:
             names, np.meshgrid(*[offsets] * len(names), indexing="ij"), strict=True
         ):
             tuned, part = slices[name]
-            grid[..., part] += shift[..., None]
-            axes[name] = tuned.decode(best[part].max() + offsets)
+            # A momentum cannot go below zero, so its window slides up where it would.
+            slide = max(-(best[part].min() + offsets[0]), 0) if tuned.scale == "memory" else 0
+            grid[..., part] += shift[..., None] + slide
+            axes[name] = tuned.decode(best[part].max() + offsets + slide)
         scores = landscape.scores(grid.reshape(-1, len(best))).reshape(grid.shape[:-1])
         return Slice(axes, landscape.objective.value(scores))
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={brief(value)}" for name, value, _ in parameters(self.rule))
+        fields = (field for field in parameters(self.rule) if not is_off(field[1]))
+        values = ", ".join(f"{name}={brief(value)}" for name, value, _ in fields)
         heading = f"{type(self.rule).__name__}({values})"
         return f"Tuned {heading}\n  {self.objective}: {self.value:.6g}\n  {self.message}"
 

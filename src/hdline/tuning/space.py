@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.stats import qmc
 
-from hdline.checks import FRACTION, NON_NEGATIVE, POSITIVE, parameters
-from hdline.problems.model import Model
-from hdline.problems.source import Source
-from hdline.rules import AbstractRule
+from hdline.dynamics.stability import threshold
+from hdline.optimisers import SGD, AnyRule, as_optimiser
+from hdline.optimisers.base import LONGEST_RINGING
+from hdline.problems.data.source import TableSource
+from hdline.problems.sources import AbstractSource
+from hdline.support.checks import BELOW_ONE, FRACTION, NON_NEGATIVE, POSITIVE, is_off, parameters
+from hdline.support.numerics import Scalar, epsilon
 
 Bounds = Mapping[str, tuple[float | None, float | None]]
 
@@ -24,47 +28,94 @@ _BEYOND_STARTS = np.log(1e7)
 class Scales(NamedTuple):
     """A problem's own units, which make the search the same in any of the user's."""
 
-    step_size: Any
-    distance: Any
-    excess_risk: Any
+    step_size: Scalar
+    distance: Scalar
+    excess_risk: Scalar
+    step_length: Scalar
 
 
 @eqx.filter_jit
-def scales_of(source: Source, horizon: Array) -> Scales:
-    model = Model(source)
-    unit, (lam, _, error, _) = model.setting.eigenvalue_unit, model.modes
-    stable = model.threshold() * unit
+def scales_of(source: AbstractSource, horizon: Array) -> Scales:
+    source = source.rescaled()
+    assert source.start is not None
+    unit, (lam, _, error, _) = source.eigenvalue_unit, source.modes
+    stable = source.plain_threshold if isinstance(source, TableSource) else None
+    stable = (threshold(source, SGD(0.0)) if stable is None else stable) * unit
     stable = jnp.where(stable < jnp.inf, stable, 1)
     # Only the error that training can reach within the horizon counts.
     reachable = jnp.sum(error**2 * -jnp.expm1(-2 * stable * lam * horizon))
-    distance_sq = model.setting.square_unit * jnp.where(reachable > 0, reachable, 1)
-    return Scales(stable / unit, jnp.sqrt(distance_sq), model.setting.loss.excess_risk(model.start))
+    distance = jnp.sqrt(source.square_unit * jnp.where(reachable > 0, reachable, 1))
+    return Scales(
+        stable / unit, distance, source.loss.excess_risk(source.start), source.update_length
+    )
 
 
 class Field(NamedTuple):
-    """A field being tuned. Its coordinates are logarithms, unless it may be negative."""
+    """A field being tuned, and the `scale` of its coordinates.
+
+    They are logarithms, unless it may be negative. For a momentum or decay m they are the logarithm
+    of its memory 1/(1 − m).
+    """
 
     name: str
     shape: tuple[int, ...]
     unit: str | None
-    is_logarithmic: bool
+    scale: Literal["linear", "log", "memory"]
 
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
 
-    def get(self, rule: AbstractRule) -> Any:
+    def get(self, rule: AnyRule) -> Any:
         return functools.reduce(getattr, self.name.split("."), rule)
 
     def encode(self, value: Any) -> np.ndarray:
+        value = np.asarray(value, float)
         with np.errstate(divide="ignore"):
-            return np.log(value) if self.is_logarithmic else np.asarray(value, float)
+            if self.scale == "memory":
+                return -np.log1p(-value)
+            return np.log(value) if self.scale == "log" else value
 
     def decode(self, x: Any) -> Any:
-        return (np if isinstance(x, np.ndarray) else jnp).exp(x) if self.is_logarithmic else x
+        xp = jnp if isinstance(x, jax.Array) else np
+        if self.scale == "memory":
+            return -xp.expm1(-x)
+        return xp.exp(x) if self.scale == "log" else x
 
 
-def with_values(rule: AbstractRule, fields: Sequence[Field], x: Any) -> AbstractRule:
+def free_fields(rule: AnyRule, frozen: Iterable[str], bounds: Bounds) -> list[str]:
+    """The names of the fields to tune."""
+    known = {name: (value, metadata) for name, value, metadata in parameters(rule)}
+    frozen = [frozen] if isinstance(frozen, str) else frozen
+    if not isinstance(frozen, Iterable) or not isinstance(bounds, Mapping):
+        raise ValueError("frozen must list names of fields, and bounds map them to pairs.")
+    frozen = list(frozen)
+    for name in (*frozen, *bounds):
+        if str(name) not in known:
+            choices = f"Its fields are {', '.join(known)}." if known else "It has none."
+            raise ValueError(f"{type(rule).__name__} has no field {name!r}. {choices}")
+    if both := set(frozen) & set(bounds):
+        raise ValueError(f"{both.pop()!r} cannot be both frozen and bounded.")
+    free = [
+        name
+        for name, (value, metadata) in known.items()
+        if metadata["tunable"] and name not in frozen and (name in bounds or not is_off(value))
+    ]
+    if not free:
+        raise ValueError(f"{type(rule).__name__} has no field left to tune.")
+    return free
+
+
+def with_most_momentum(rule: AnyRule, free: list[str], bounds: Bounds) -> AnyRule:
+    """The rule with each momentum that is being tuned as high as the search may take it."""
+    for name, value, metadata in parameters(rule):
+        if name in free and metadata["unit"] == "momentum":
+            field = Field(name, np.shape(value), "momentum", "memory")
+            rule = with_values(rule, [field], _limits(field, bounds.get(name), value, np.inf)[1:])
+    return rule
+
+
+def with_values(rule: AnyRule, fields: Sequence[Field], x: Any) -> AnyRule:
     """The rule at the coordinates x."""
     values, first = [], 0
     for field in fields:
@@ -79,47 +130,39 @@ class Space:
 
     def __init__(
         self,
-        rule: AbstractRule,
+        rule: AnyRule,
         scales: Sequence[Scales],
         horizon: float,
-        frozen: Iterable[str],
+        free: list[str],
         bounds: Bounds,
         largest_step_size: float,
     ) -> None:
         known = {name: (value, metadata) for name, value, metadata in parameters(rule)}
-        frozen = [frozen] if isinstance(frozen, str) else frozen
-        if not isinstance(frozen, Iterable) or not isinstance(bounds, Mapping):
-            raise ValueError("frozen must list names of fields, and bounds map them to pairs.")
-        frozen = list(frozen)
-        for name in (*frozen, *bounds):
-            if str(name) not in known:
-                choices = f"Its fields are {', '.join(known)}." if known else "It has none."
-                raise ValueError(f"{type(rule).__name__} has no field {name!r}. {choices}")
-        if both := set(frozen) & set(bounds):
-            raise ValueError(f"{both.pop()!r} cannot be both frozen and bounded.")
-        pinned = {
-            metadata["unit"]: value for name, (value, metadata) in known.items() if name in frozen
+        pinned = {data["unit"]: value for name, (value, data) in known.items() if name not in free}
+        amplification = float(np.asarray(as_optimiser(rule).amplification))
+        ranges = _likely_ranges(scales, horizon, pinned, amplification)
+        step_length = min(float(scale.step_length) for scale in scales)
+        ceilings = {
+            "step_size": largest_step_size,
+            "learning_rate": largest_step_size * step_length,
         }
-        ranges = _likely_ranges(scales, horizon, pinned)
         fields, boxes, self._likely, self.bounded = [], [], [], {}
-        for name, (value, metadata) in known.items():
-            if name in frozen or not metadata["tunable"]:
-                continue
+        for name in free:
+            value, metadata = known[name]
             domain = metadata["domain"]
-            logarithmic = domain in (POSITIVE, NON_NEGATIVE, FRACTION)
-            field = Field(name, value.shape, metadata["unit"], logarithmic)
+            scale = "log" if domain in (POSITIVE, NON_NEGATIVE, FRACTION) else "linear"
+            scale = "memory" if domain is BELOW_ONE else scale
+            field = Field(name, np.shape(value), metadata["unit"], scale)
             likely = field.encode(ranges.get(field.unit, _around(field, np.asarray(value))))
-            ceiling = largest_step_size if field.unit == "step_size" else np.inf
-            limits = _limits(field, bounds.get(name), 1.0 if domain is FRACTION else ceiling)
-            margin = _BEYOND_STARTS if logarithmic else 100 * np.ptp(likely)
+            ceiling = 1.0 if domain is FRACTION else ceilings.get(field.unit or "", np.inf)
+            limits = _limits(field, bounds.get(name), value, ceiling)
+            margin = 100 * np.ptp(likely) if scale == "linear" else _BEYOND_STARTS
             likely = _moved_inside(likely, limits)
             fields.append(field)
             self._likely.append(likely)
             self.bounded[name] = np.isfinite(limits)
             box = np.where(np.isfinite(limits), limits, likely + np.array([-margin, margin]))
             boxes += [box] * field.size
-        if not fields:
-            raise ValueError(f"{type(rule).__name__} has no field left to tune.")
         self.fields, self.horizon = tuple(fields), horizon
         self.low, self.high = np.transpose(boxes)
         given = np.concatenate([field.encode(field.get(rule)).ravel() for field in fields])
@@ -146,13 +189,14 @@ class Space:
 
 
 def _likely_ranges(
-    scales: Sequence[Scales], horizon: float, pinned: Mapping[str | None, Any]
+    scales: Sequence[Scales], horizon: float, pinned: Mapping[str | None, Any], amplification: float
 ) -> dict[str | None, np.ndarray]:
     """Where good values of each unit usually lie. `pinned` holds the frozen fields by unit."""
-    step_size, distance, _ = np.array(scales, float).T
-    steps = [min(1e-2, 1 / horizon) * step_size, 4 * step_size]
+    step_size, distance, _, step_length = np.array(scales, float).T
+    count = max(horizon / step_length.max(), 2)
+    steps = [min(1e-2, 1 / horizon) * step_size / amplification, 4 * step_size]
     distances = [distance / 50, 50 * distance]
-    gradients = [distance / step_size / 50, 200 * distance / step_size]
+    gradients = [distance / step_size / 50, 200 * amplification * distance / step_size]
     # A step size is a distance over a gradient, so freezing either moves the other's range.
     if np.any(pinned.get("distance", 0)):
         gradients += [np.max(np.asarray(pinned["distance"])) / step for step in steps]
@@ -164,21 +208,32 @@ def _likely_ranges(
         "gradient": gradients,
         "time": [horizon / 100, 1.5 * horizon],
         "rate": [0.1 / horizon, 3.0],
+        "learning_rate": [step * step_length for step in steps],
+        "steps": [count / 20, 0.9 * count],
+        "weight_decay": [1e-3 / (step_size * horizon), 3 / (step_size * horizon)],
+        "momentum": [0.3, 0.99],
+        "decay": [1 - min(300 / count, 0.9), 1 - min(2 / count, 0.5)],
     }
     return {unit: np.array([np.min(values), np.max(values)]) for unit, values in ranges.items()}
 
 
 def _around(field: Field, value: np.ndarray) -> np.ndarray:
+    if field.scale == "memory":
+        return np.array([0.3, 0.99])
     size = np.abs(value).max() or 1.0
-    return size * np.array([1 / 30, 30] if field.is_logarithmic else [-3, 3])
+    return size * np.array([1 / 30, 30] if field.scale == "log" else [-3, 3])
 
 
-def _limits(field: Field, bound: Any, ceiling: float) -> np.ndarray:
+def _limits(field: Field, bound: Any, given: Any, ceiling: float) -> np.ndarray:
     """The coordinates of a field's bounds, which are infinite where it has none."""
-    floor = 0.0 if field.is_logarithmic else -np.inf
+    floor, usual = -np.inf if field.scale == "linear" else 0.0, ceiling
+    if field.scale == "memory":
+        ceiling = usual = 1 - 4 * epsilon()
+    if field.unit == "momentum":
+        usual = max(1 - 1 / LONGEST_RINGING, float(np.max(given)))
     try:
         low, high = (None, None) if bound is None else bound
-        low, high = float(floor if low is None else low), float(ceiling if high is None else high)
+        low, high = float(floor if low is None else low), float(usual if high is None else high)
     except (TypeError, ValueError):
         low = high = np.nan
     if not floor <= low < high:

@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 from tqdm.auto import tqdm
 
-from hdline.checks import POSITIVE, as_floats, check_scalar
-from hdline.numerics import is_traced
-from hdline.problems.source import AnyProblem, check_inputs
+from hdline.dynamics.inputs import check_inputs, times_from
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem
 from hdline.results import Curve, steps_at
-from hdline.rules import AbstractRule
+from hdline.support.checks import POSITIVE, as_floats, check_scalar
+from hdline.support.numerics import is_traced
 from hdline.tuning.objectives import (
     AbstractObjective,
     FinalRisk,
@@ -31,9 +32,10 @@ _NAMED = {"final_risk": FinalRisk, "mean_log_risk": MeanLogRisk, "test_risk": Te
 
 def tune(
     problem: AnyProblem | Sequence[AnyProblem],
-    rule: AbstractRule,
-    horizon: float,
+    rule: AnyRule,
+    horizon: float | None = None,
     *,
+    steps: float | None = None,
     batch_size: int = 1,
     objective: Objective = "final_risk",
     target: float | None = None,
@@ -43,13 +45,15 @@ def tune(
     ranges: bool = False,
     progress: bool = False,
 ) -> Tuned:
-    """Find the rule's best fields for a budget of `horizon` samples per dimension.
+    """Find an optimiser's or a rule's best fields, for a budget of time or of steps.
 
     Args:
         problem: What to train on, or several problems that must share one setting.
-        rule: The kind of rule, and the values of its frozen fields. The others may be anything,
-            since the search starts from the problem's own scale.
-        horizon: The last time t.
+        rule: The kind of optimiser or rule, and the values of its frozen fields. The others may be
+            anything, since the search starts from the problem's own scale. A momentum, weight
+            decay or exponent of plain zero stays off, unless it is given bounds.
+        horizon: The last time t, in samples per dimension.
+        steps: The number of steps, in place of `horizon`.
         batch_size: B, the samples per step.
         objective: "final_risk" is the log of the final excess risk. If that reaches the floor of
             accuracy, the time to get there is minimised in its place. "mean_log_risk" is its
@@ -64,14 +68,14 @@ def tune(
         progress: Whether to show a progress bar.
     """
     problems = list(problem) if isinstance(problem, Sequence) else [problem]
-    _check(problems, rule, horizon, batch_size, combine)
+    horizons = _checked_horizons(problems, rule, horizon, steps, batch_size, combine)
     goal = _objective(objective, target)
     if isinstance(goal, TestRisk) and not all(getattr(p, "test", None) for p in problems):
         raise ValueError(
             "The objective 'test_risk' needs a DataProblem with test=(features, targets)."
         )
     with tqdm(disable=not progress, leave=False, desc="tuning", unit=" steps") as bar:
-        tuner = Tuner(problems, rule, float(horizon), batch_size, frozen, bounds, combine, bar)
+        tuner = Tuner(problems, rule, horizons, batch_size, frozen, bounds, combine, bar)
         if target is not None and target >= tuner.initial_risks.min():
             raise ValueError(
                 f"target must be below the initial excess risk, {tuner.initial_risks.min():g}, "
@@ -82,20 +86,33 @@ def tune(
         return tuner.report(tuner.solve(goal), ranges)
 
 
-def _check(
-    problems: list[AnyProblem], rule: AbstractRule, horizon: float, batch_size: int, combine: str
-) -> None:
-    if is_traced(problems, rule, horizon, batch_size):
+def _checked_horizons(
+    problems: list[AnyProblem],
+    rule: AnyRule,
+    horizon: float | None,
+    steps: float | None,
+    batch_size: int,
+    combine: str,
+) -> list[float]:
+    """Each problem's last time t. They differ if it is given in steps, and the problems' d do."""
+    if is_traced(problems, rule, horizon, steps, batch_size):
         raise ValueError("tune drives its search from the host, so call it outside jit and vmap.")
     if not problems:
         raise ValueError("problem must be a Problem or a non-empty list of them.")
     if combine not in ("mean", "worst"):
         raise ValueError(f"combine must be 'mean' or 'worst', but it is {combine!r}.")
-    check_scalar("horizon", horizon, POSITIVE)
+    if (horizon is None) == (steps is None):
+        raise ValueError("Give either a horizon (as t, in samples per dimension) or steps.")
+    name, length = ("horizon", horizon) if steps is None else ("steps", steps)
+    check_scalar(name, length, POSITIVE)
+    horizons = []
     for problem in problems:
-        check_inputs(problem, rule, [horizon], batch_size)
-        if not problem.is_limit and steps_at(horizon, problem.d, batch_size) == 0:
-            raise ValueError(f"horizon must last at least one step, but it is only {horizon:g}.")
+        times = [horizon] if steps is None else times_from(problem, None, [steps], batch_size)
+        check_inputs(problem, rule, times, batch_size)
+        if not problem.is_limit and steps_at(times, problem.d, batch_size)[0] == 0:
+            raise ValueError(f"{name} must last at least one step, but it is only {length:g}.")
+        horizons.append(float(np.asarray(times)[0]))
+    return horizons
 
 
 def _objective(objective: Objective, target: float | None) -> AbstractObjective:

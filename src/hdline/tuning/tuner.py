@@ -1,20 +1,24 @@
 """The stages of a tuning run: scan for starts, descend, and report."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from hdline.checks import as_floats
-from hdline.numerics import is_double
+from hdline.dynamics.inputs import compressed_source
 from hdline.ode.predict import predict
-from hdline.problems.source import AnyProblem, compressed_source
+from hdline.ode.trust import SAFE_SHARE
+from hdline.optimisers import AbstractOptimiser, AnyRule
+from hdline.problems import AnyProblem
+from hdline.problems.data.source import TableSource
 from hdline.results import Curve, Status
-from hdline.rules import AbstractRule
+from hdline.support.checks import as_floats
+from hdline.support.numerics import is_double
 from hdline.tuning.landscape import Landscape
 from hdline.tuning.objectives import (
     AbstractObjective,
@@ -25,11 +29,16 @@ from hdline.tuning.objectives import (
 )
 from hdline.tuning.result import Tuned, good_ranges
 from hdline.tuning.search import STARTS, search
-from hdline.tuning.space import Bounds, Space, scales_of, with_values
+from hdline.tuning.space import (
+    Bounds,
+    Space,
+    free_fields,
+    scales_of,
+    with_most_momentum,
+    with_values,
+)
 
 _CANDIDATES_PER_FIELD = 24
-_SAFE_SHARE = 0.9
-"""On data the model does not see the true threshold coming, so step sizes stay this far below."""
 _ON_BOUND = 1e-3
 """A coordinate this close to a bound is put on it."""
 
@@ -46,21 +55,33 @@ class Tuner:
     def __init__(
         self,
         problems: list[AnyProblem],
-        rule: AbstractRule,
-        horizon: float,
+        rule: AnyRule,
+        horizons: list[float],
         batch_size: int,
         frozen: Iterable[str],
         bounds: Bounds | None,
         combine: str,
         bar: tqdm,
     ) -> None:
-        self._problems, self._rule, self._horizon = problems, rule, horizon
+        self._problems, self._rule, self._horizons = problems, rule, horizons
         self._batch_size, self._worst_case, self._bar = batch_size, combine == "worst", bar
-        self._sources = [compressed_source(problem, batch_size) for problem in problems]
-        scales = [scales_of(source, as_floats(horizon)) for source in self._sources]
-        thresholds = [s.threshold for s in self._sources if s.threshold is not None]
-        ceiling = _SAFE_SHARE * float(min(thresholds, default=np.inf))
-        self._space = Space(rule, scales, horizon, frozen, bounds or {}, ceiling)
+        free = free_fields(rule, frozen, bounds or {})
+        # The modes must resolve the ringing of any momentum that the search may try.
+        moves_update = any(not name.startswith(("learning_rate", "average")) for name in free)
+        widest = with_most_momentum(rule, free, bounds or {})
+        self._sources = [compressed_source(problem, widest, batch_size) for problem in problems]
+        pairs = zip(self._sources, horizons, strict=True)
+        scales = [scales_of(source, as_floats(horizon)) for source, horizon in pairs]
+        tables = [source for source in self._sources if isinstance(source, TableSource)]
+        ceiling = SAFE_SHARE * float(min((table.threshold for table in tables), default=np.inf))
+        if isinstance(rule, AbstractOptimiser) and moves_update:
+            # The rows' exact threshold holds for one value of each field, and these now move.
+            ceiling, unknown = np.inf, as_floats(np.inf)
+            self._sources = [
+                dataclasses.replace(s, threshold=unknown) if isinstance(s, TableSource) else s
+                for s in self._sources
+            ]
+        self._space = Space(rule, scales, max(horizons), free, bounds or {}, ceiling)
         self._candidates = self._space.candidates(_CANDIDATES_PER_FIELD * len(self._space.fields))
         self.initial_risks = np.array([scale.excess_risk for scale in scales], float)
 
@@ -102,7 +123,7 @@ class Tuner:
             notes.append(f"on a bound: {', '.join(on_bound)}")
         if at_floor:
             notes.append("the final risk reaches the floor of accuracy, so that time was minimised")
-        if isinstance(goal, TimeToTarget) and each.max() > np.log(self._horizon):
+        if isinstance(goal, TimeToTarget) and np.any(each[:, 0] > np.log(self._horizons)):
             value, converged, ranges = np.inf, False, False
             notes[0] = "no setting reaches the target within the horizon; this one comes closest"
         if stop_time == 0:
@@ -133,7 +154,7 @@ class Tuner:
         scores, goal, history = landscape.combined(each), landscape.objective, []
         order = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
         if not len(order):
-            self._curves(candidates[1], [self._horizon])  # Raises if it can say why.
+            self._curves(candidates[1], np.ones(1))  # Raises if it can say why.
             raise ValueError(
                 "Every setting tried diverges, or its objective is not finite. "
                 "Widen the bounds, unfreeze a field, or check the objective."
@@ -153,7 +174,7 @@ class Tuner:
 
     def _landscape(self, goals: Sequence[AbstractObjective]) -> Landscape:
         return Landscape(
-            self._sources, self._rule, self._space.fields, goals, self._horizon, self._worst_case
+            self._sources, self._rule, self._space.fields, goals, self._horizons, self._worst_case
         )
 
     def _focused(self, landscape: Landscape, point: np.ndarray) -> Landscape:
@@ -179,17 +200,20 @@ class Tuner:
     def _ending(self, landscape: Landscape, point: np.ndarray) -> tuple[Status, float]:
         """The first status that is not ok, and when to stop."""
         may_stop_early = isinstance(landscape.objective, TestRisk)
-        curves = self._curves(point, landscape.times if may_stop_early else [self._horizon])
+        curves = self._curves(
+            point, landscape.times / self._horizons[0] if may_stop_early else np.ones(1)
+        )
         status = next((curve.status for curve in curves if not curve.ok), Status.ok)
         if not may_stop_early:
-            return status, self._horizon
+            return status, self._horizons[0]
         scores = landscape.combined(np.log(np.array([curve.test_risk for curve in curves])))
         return status, float(landscape.times[scores.argmin()])
 
-    def _rule_at(self, point: np.ndarray) -> AbstractRule:
+    def _rule_at(self, point: np.ndarray) -> AnyRule:
         rule = with_values(self._rule, self._space.fields, point)
         return jax.tree.map(lambda x: as_floats(x) if isinstance(x, np.ndarray) else x, rule)
 
-    def _curves(self, point: np.ndarray, times: Any) -> list[Curve]:
-        rule = self._rule_at(point)
-        return [predict(p, rule, times, batch_size=self._batch_size) for p in self._problems]
+    def _curves(self, point: np.ndarray, shares: np.ndarray) -> list[Curve]:
+        """Each problem's curve, at these shares of its horizon."""
+        rule, pairs = self._rule_at(point), zip(self._problems, self._horizons, strict=True)
+        return [predict(p, rule, shares * end, batch_size=self._batch_size) for p, end in pairs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hdline.cli.files.names import reject_unknown
 
-Table = dict[str, Any]
+Section = dict[str, Any]
 
 MAX_CONFIG_BYTES = 2**26
 _SPREAD = "d noise_std teacher_norm start_norm overlap"
@@ -21,6 +21,10 @@ KINDS = {
         "huber": ("losses.Huber", "threshold"),
     },
     "rule": {
+        "sgd": ("optimisers.SGD", "learning_rate momentum nesterov weight_decay average"),
+        "dana": ("optimisers.Dana", "learning_rate momentum_rate delta exponent"),
+        "schedule_free": ("optimisers.ScheduleFree", "learning_rate momentum"),
+        "optax_cosine": ("cli.config.optax_cosine", "peak decay_steps warmup_steps final"),
         "constant": ("rules.Constant", "step_size"),
         "adagrad_norm": ("rules.AdaGradNorm", "b eta"),
         "rmsprop_norm": ("rules.RMSpropNorm", "b eta decay"),
@@ -35,6 +39,10 @@ KINDS = {
         "warmup_stable_decay": ("schedules.WarmupStableDecay", "peak warmup stable decay final"),
         "piecewise": ("schedules.Piecewise", "values switch_times"),
         "free_form": ("schedules.FreeForm", "values horizon"),
+    },
+    "average": {
+        "ema": ("optimisers.Ema", "decay"),
+        "tail_average": ("optimisers.TailAverage", "start_step"),
     },
     "problem": {
         "isotropic": ("problems.isotropic", _SPREAD),
@@ -52,7 +60,13 @@ KINDS = {
         ),
     },
 }
-"""For each kind, what builds it and the keys that it takes."""
+"""For each kind, what builds it and the keys that it takes.
+
+The keys repeat the builders' arguments, so that a typing error is found before JAX is imported.
+A test keeps the two the same.
+"""
+NESTED = {"schedule": "rule", "learning_rate": "rule", "average": "average"}
+"""The keys whose value may be a table of its own, and the family of its kind."""
 
 KEYS = {
     "time": "horizon steps epochs points",
@@ -60,11 +74,17 @@ KEYS = {
     "tune": "objective target frozen bounds",
     "sweep": "mode axes problems rules plots step_size_unit",
 }
-_SPELLINGS = {"center": "centre", "standardize": "standardise", "normalize_rows": "normalise_rows"}
+_SPELLINGS = {
+    "center": "centre",
+    "standardize": "standardise",
+    "normalize_rows": "normalise_rows",
+    "optimiser": "rule",
+    "optimizer": "rule",
+}
 
 
 class ConfigFile(NamedTuple):
-    tables: dict[str, Table]
+    tables: dict[str, Section]
     folder: Path
     """The folder that its paths are relative to."""
 
@@ -81,10 +101,10 @@ def read_config(path: Path) -> ConfigFile:
     return ConfigFile(checked(tables), path.parent)
 
 
-def checked(tables: Mapping[str, Any]) -> dict[str, Table]:
+def checked(tables: Mapping[str, Any]) -> dict[str, Section]:
     """The tables with their names in lower case, and each kind in its own spelling."""
     tables = _lowered(tables, "")
-    reject_unknown(tables, [*KINDS, *KEYS, "provenance"], "table")
+    reject_unknown(tables, ["loss", "rule", "problem", *KEYS, "provenance"], "table")
     for name, table in tables.items():
         if name in KINDS:
             tables[name] = _with_kind(table, name, name)
@@ -100,7 +120,7 @@ def checked(tables: Mapping[str, Any]) -> dict[str, Table]:
     return tables
 
 
-def _with_kind(table: Any, family: str, where: str) -> Table:
+def _with_kind(table: Any, family: str, where: str) -> Section:
     table, kinds = _lowered(table, where), KINDS[family]
     implied = {"covariance": "covariance", "file": "data"}
     default = {
@@ -115,12 +135,13 @@ def _with_kind(table: Any, family: str, where: str) -> Table:
     reject_unknown([kind], kinds, "kind", f" in [{where}]")
     keys = kinds[kind][1].split() + ["limit"] * (family == "problem")
     reject_unknown(table, keys, "key", f" in [{where}]")
-    if isinstance(table.get("schedule"), dict):
-        table["schedule"] = _with_kind(table["schedule"], family, f"{where}.schedule")
+    for key, inner_family in NESTED.items():
+        if isinstance(table.get(key), dict) or (key == "average" and key in table):
+            table[key] = _with_kind(table[key], inner_family, f"{where}.{key}")
     return {"kind": kind, **table}
 
 
-def _lowered(table: Any, name: str) -> Table:
+def _lowered(table: Any, name: str) -> Section:
     if not isinstance(table, Mapping):
         raise ValueError(f"{name} must be a table, written [{name}], but it is {table!r:.60}.")
     lowered = {str(_SPELLINGS.get(key.lower(), key.lower())): value for key, value in table.items()}

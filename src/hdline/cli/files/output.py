@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import tomli_w
 
-from hdline.disk import write_whole
+from hdline.support.disk import write_whole
 
 _PACKAGES = ("hdline", "jax", "diffrax", "equinox", "numpy")
 

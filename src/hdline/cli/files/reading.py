@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from hdline.failures import is_transient
+from hdline.support.failures import is_transient
 
 MAX_FILE_BYTES, MAX_CELLS = 4 * 2**30, 5 * 10**8
 FOR_MORE = "For more, pass a memory-mapped array to hdline.DataProblem."

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hdline.checks import SEED, Domain, check_count, check_scalar, check_type
 from hdline.cli.files.reading import FOR_MORE, MAX_CELLS
 from hdline.cli.files.text import Dialect
 from hdline.cli.learning.columns import one_hot as as_one_hot
@@ -16,6 +15,7 @@ from hdline.problems import DataProblem
 from hdline.problems.data.basis import check_size
 from hdline.problems.data.features import means, prepare, relu_weights, scales
 from hdline.problems.data.table import MAX_TARGET_COLUMNS, MAX_VALUE
+from hdline.support.checks import SEED, Domain, check_count, check_scalar, check_type
 
 
 class Dataset(NamedTuple):

@@ -8,8 +8,11 @@ from hdline import theory
 from hdline.cli.comparison import Comparison, mean_and_error
 from hdline.cli.learning.dataset import Dataset
 from hdline.cli.learning.script import optimiser_code
+from hdline.optimisers import SGD, as_optimiser
 from hdline.problems import DataProblem
 from hdline.rules import AdaGradNorm, Constant
+from hdline.schedules import Cosine
+from hdline.support.checks import is_off, parameters
 from hdline.tuning.result import Tuned
 
 _LEAST_GAIN = 1e-3
@@ -18,20 +21,27 @@ _UNEVEN = 100
 """Features whose sizes differ by this factor are learnt at very different speeds."""
 
 
-def overview(problem: DataProblem, batch_size: int, horizon: float) -> str:
+def overview(problem: DataProblem, optimiser: SGD, batch_size: int, horizon: float) -> str:
     held_out = "none" if problem.test is None else f"{problem.test.n:,}"
     length, basis = batch_size / problem.d, problem.basis
-    safe = problem.threshold(batch_size) * length
-    paper = float(theory.stability_threshold(problem.limit())) * length
+    safe = float(theory.stability_threshold(problem, batch_size, optimiser)) * length
+    paper = float(theory.stability_threshold(problem.limit(), 1, optimiser)) * length
+    extras = "".join(
+        f", {name.replace('_', ' ')} {float(value):g}"
+        for name, value, _ in parameters(optimiser)
+        if value
+    )
+    extras += " (Nesterov)" * optimiser.nesterov
+    law = "2/κ" if is_off(optimiser.momentum) else "2(1 − m)/κ"
     norms = np.concatenate([np.sum(rows**2, axis=1) for rows in problem.train.rows()])
     return f"""\
 {problem.n:,} training rows ({held_out} held out), {problem.d:,} features of rank \
 {len(basis.eigenvalues):,}, {problem.train.columns} target column(s)
-{_duration(problem, batch_size, horizon)}, in batches of {batch_size} drawn with replacement
+{_duration(problem, batch_size, horizon)}, in batches of {batch_size} drawn with replacement{extras}
 The loss is half the squared error, summed over targets and averaged over the batch.
 
 Largest safe learning rate   {safe:.4g}
-The paper's 2/κ              {paper:.4g}, which is {paper / safe:.3g} times that
+The paper's {law:<17}{paper:.4g}, which is {paper / safe:.3g} times that
 Heaviest row                 {norms.max() / norms.mean():.3g} times the mean squared norm"""
 
 
@@ -44,9 +54,12 @@ def has_helped(best: Tuned, comparison: Comparison) -> bool:
 
 
 def advice(problem: DataProblem, batch_size: int, best: Tuned, comparison: Comparison) -> str:
-    rule, length = best.rule, batch_size / problem.d
+    rule, length = as_optimiser(best.rule).rule, batch_size / problem.d
     if isinstance(rule, Constant):
         setting = f"learning rate {float(rule.step_size) * length:.4g}"
+    elif isinstance(rule, Cosine):
+        steps = f"{float(rule.duration) / length:,.0f} steps"
+        setting = f"learning rate {float(rule.peak) * length:.4g}, falling to zero over {steps}"
     else:
         assert isinstance(rule, AdaGradNorm)
         b, eta = float(rule.b), float(rule.eta)
@@ -54,7 +67,7 @@ def advice(problem: DataProblem, batch_size: int, best: Tuned, comparison: Compa
         setting = f"b = {b:.4g}, η = {eta:.4g}: learning rate {rate}"
     lines = [
         setting,
-        f"    optimiser = {optimiser_code(rule, problem.d, batch_size)}",
+        f"    optimiser = {optimiser_code(best.rule, problem.d, batch_size)}",
         f"stop after {_duration(problem, batch_size, best.stop_time)}",
     ]
     (prediction, runs), stop = comparison, _stop(best, comparison)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hdline.numerics import Scalar, dot
 from hdline.problems.data.table import Table
 from hdline.problems.modes import Modes
+from hdline.support.numerics import Scalar, dot
 
 MAX_RANK = 10_000
 MAX_BASIS_ENTRIES = 5 * 10**8

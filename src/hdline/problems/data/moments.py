@@ -12,7 +12,7 @@ CLOCK_RATE = 4.0
 _COLUMNS_AT_ONCE = 1024
 
 
-class Moments(NamedTuple):
+class FourthMoments(NamedTuple):
     """Pure numbers for each mode. z is a row's component along it, and r the row's residual.
 
     Attributes:
@@ -27,7 +27,7 @@ class Moments(NamedTuple):
     own: Any
     spacing: Any
 
-    def as_spline(self) -> "Moments":
+    def as_spline(self) -> "FourthMoments":
         """With cubic coefficients of shape (intervals, 4, modes), the highest power first."""
         from scipy.interpolate import CubicSpline  # Slow to import, and only data needs it.
 
@@ -35,7 +35,7 @@ class Moments(NamedTuple):
         return self._replace(forcing=np.swapaxes(spline.c, 0, 1))
 
 
-def moments_of(rows: Whitened, start: np.ndarray) -> Moments:
+def moments_of(rows: Whitened, start: np.ndarray) -> FourthMoments:
     table, basis = rows.table, rows.basis
     lam = basis.eigenvalues / basis.eigenvalues[-1]
     error = basis.error * np.sqrt(basis.eigenvalues[:, None])
@@ -62,7 +62,7 @@ def moments_of(rows: Whitened, start: np.ndarray) -> Moments:
     variance = noise - decay.T**2 * np.sum((error / size) ** 2, axis=1)
     forcing = np.maximum(variance, 0) / np.where(total > 0, total, 1)[:, None]
     shared = _rank_one(lam * np.maximum(with_all - lam * fourth, 0), lam) / lam
-    return Moments(forcing, shared, fourth - shared**2, spacing)
+    return FourthMoments(forcing, shared, fourth - shared**2, spacing)
 
 
 def _rank_one(off_diagonal: np.ndarray, guess: np.ndarray) -> np.ndarray:

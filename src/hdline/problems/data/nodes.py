@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from hdline.checks import as_floats
 from hdline.problems.compression import USUAL_SIZE, pad
 from hdline.problems.data.basis import Basis, Quadratic
-from hdline.problems.data.moments import Moments
+from hdline.problems.data.moments import FourthMoments
 from hdline.problems.modes import Modes, join, merge
+from hdline.support.checks import as_floats
 
 
 class HeldOut(NamedTuple):
@@ -25,12 +25,12 @@ class HeldOut(NamedTuple):
 
 class Nodes(NamedTuple):
     modes: Modes
-    moments: Moments | None
+    moments: FourthMoments | None
     held_out: HeldOut | None
 
 
 def nodes_of(
-    basis: Basis, moments: Moments | None, held_out: Quadratic | None, compress: bool
+    basis: Basis, moments: FourthMoments | None, held_out: Quadratic | None, compress: bool
 ) -> Nodes:
     lam, error = basis.eigenvalues, basis.error
     bins = _bins(lam) if compress else np.arange(len(lam))
@@ -56,7 +56,7 @@ def nodes_of(
 
     binned = test = None
     if moments is not None:
-        binned = Moments(
+        binned = FourthMoments(
             means(moments.forcing), means(moments.shared), means(moments.own), moments.spacing
         ).as_spline()
     if held_out is not None:

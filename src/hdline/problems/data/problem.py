@@ -8,15 +8,15 @@ from typing import Any, TypeVar, final
 import jax
 import numpy as np
 
-from hdline.checks import FINITE, check, check_count, check_type
 from hdline.losses import AbstractLoss, LeastSquares
-from hdline.numerics import is_double, is_traced
 from hdline.problems.data.basis import Quadratic, basis_of, check_size, risk_of
 from hdline.problems.data.moments import moments_of
 from hdline.problems.data.nodes import Nodes, nodes_of
 from hdline.problems.data.table import Table
 from hdline.problems.data.threshold import exact_threshold
 from hdline.problems.data.whitened import Whitened
+from hdline.support.checks import FINITE, check, check_count, check_type
+from hdline.support.numerics import is_double, is_traced
 
 _T = TypeVar("_T")
 _LEAST_SQUARES = LeastSquares()
@@ -105,7 +105,7 @@ class DataProblem:
         if is_traced(batch_size):
             raise ValueError("A DataProblem's batch_size cannot be traced: loop over it, or sweep.")
         size = check_count("batch_size", batch_size)
-        return self.keep(("threshold", size), lambda: exact_threshold(self._whitened(), size))
+        return self.keep(("threshold", size), lambda: exact_threshold(self.whitened(), size))
 
     def test_risk(self) -> Quadratic | None:
         """The held-out risk, for moves along K's eigenvectors."""
@@ -118,11 +118,11 @@ class DataProblem:
             return nodes_of(self.basis, moments, self.test_risk(), compress)
 
         def measure() -> Any:
-            return moments_of(self._whitened(), self.start)
+            return moments_of(self.whitened(), self.start)
 
         return self.keep(("nodes", self.is_limit, compress, is_double()), build)
 
-    def _whitened(self) -> Whitened:
+    def whitened(self) -> Whitened:
         return self.keep("whitened", lambda: Whitened(self.train, self.basis))
 
     def __repr__(self) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from hdline.checks import as_real
-from hdline.numerics import is_traced
+from hdline.support.checks import as_real
+from hdline.support.numerics import is_traced
 
 MAX_TARGET_COLUMNS, MAX_TARGET_ENTRIES = 1000, 2 * 10**8
 MAX_VALUE = 1e30

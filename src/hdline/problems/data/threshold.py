@@ -1,27 +1,89 @@
-"""The exact mean-square threshold of SGD on a table's rows."""
+"""The exact mean-square threshold of an optimiser on a table's rows.
 
+The error's second moment C feeds the gradient's, through mean ffᵀ⟨f, Cf⟩ over the rows f.
+"""
+
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from hdline.problems.data.whitened import Whitened
 
 _MAX_ITERATIONS = 200
 
+Matrix = Float[np.ndarray, "rank rank"]
+
 
 def exact_threshold(rows: Whitened, batch_size: int) -> float:
-    """The constant γ above which the error's second moment C grows.
+    """The constant γ above which plain SGD's C grows.
 
     A step adds (γB/d)·[−(KC + CK) + (γ/d)·T(C)], where T(C) = mean ffᵀ⟨f, Cf⟩ + (B − 1)KCK. So
-    d/γ is the top eigenvalue of T relative to C ↦ KC + CK.
+    d/γ is the top eigenvalue of T relative to C ↦ KC + CK, and no search over γ is needed.
     """
-    unit, n = rows.basis.eigenvalues[-1], rows.table.n
-    lam = (rows.basis.eigenvalues / unit).astype(rows.dtype)
-    harmonic = 1 / (1 / lam + 1 / lam[:, None])
-    scale = np.sqrt(harmonic)
+    unit = rows.basis.eigenvalues[-1]
+    lam = rows.basis.eigenvalues / unit
+    return rows.table.d / (_feedback(rows, 1 / (1 / lam + 1 / lam[:, None]), batch_size - 1) * unit)
 
-    def fourth_moment(weights_of: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+
+def threshold_with_memory(
+    rows: Whitened,
+    batch_size: int,
+    coefficients: Callable[[float], Sequence[np.ndarray]],
+    guess: float,
+) -> float:
+    """The same for an optimiser whose step at γ adds A·z + b·ḡ. `coefficients(γ)` gives A and b.
+
+    It is the γ at which C ↦ G ∘ (mean ffᵀ⟨f, Cf⟩ − KCK)/B has the top eigenvalue 1. G_il sums,
+    over all later steps, the product of two modes' responses to a unit of gradient.
+    """
+    from scipy.optimize import brentq  # Slow to import, and seldom needed.
+
+    lam = rows.basis.eigenvalues
+
+    @functools.cache
+    def log_gain(log_step_size: float) -> float:
+        """Kept within ±2, so that the search can do arithmetic on an unstable mode's."""
+        overlaps = _overlaps(lam, *coefficients(np.exp(log_step_size)))
+        gain = np.inf if overlaps is None else _feedback(rows, overlaps, -1) / batch_size
+        return float(np.log(np.clip(gain, np.exp(-2), np.exp(2))))
+
+    # The gain grows at least as fast as γ, so dividing γ by it soon passes the threshold.
+    near = float(np.log(guess))
+    for _ in range(_MAX_ITERATIONS):
+        far = near - 1.01 * log_gain(near) - np.copysign(1e-6, log_gain(near))
+        if log_gain(near) * log_gain(far) <= 0:
+            tolerance = 1e-8 if rows.dtype == np.float64 else 1e-4
+            return float(np.exp(np.asarray(brentq(log_gain, near, far, xtol=tolerance))))
+        near = far
+    return np.inf
+
+
+def _overlaps(lam: np.ndarray, memory: np.ndarray, kick: np.ndarray) -> Matrix | None:
+    """λ_i·λ_l·G_il, or None if a mode is unstable even with no noise."""
+    change = np.tile(memory, (len(lam), 1, 1))
+    change[:, :, 0] += lam[:, None] * kick
+    # A mode's response k steps on is Σ amount·(1 + root)^k, so products sum as geometric series.
+    roots, vectors = np.linalg.eig(change)
+    if np.any(2 * roots.real + np.abs(roots) ** 2 > 1e-14):
+        return None
+    amounts = lam[:, None] * vectors[:, 0] * np.linalg.solve(vectors, kick)
+    total = np.zeros((len(lam), len(lam)))
+    for a, b in itertools.product(range(len(kick)), repeat=2):
+        decay = -(roots[:, a, None] + roots[:, b] + np.outer(roots[:, a], roots[:, b]))
+        total += (np.outer(amounts[:, a], amounts[:, b]) / np.where(decay == 0, np.inf, decay)).real
+    # Modes that ring against each other could give a negative entry. Its size is on the safe side.
+    return np.abs(total)
+
+
+def _feedback(rows: Whitened, response: Matrix, means: int) -> float:
+    """The top eigenvalue of C ↦ response ∘ (mean zzᵀ⟨z, Cz⟩ + means·C), for whitened rows z."""
+    n, response = rows.table.n, response.astype(rows.dtype)
+    scale, diagonal = np.sqrt(response), 2 * np.diag(response)
+
+    def fourth_moment(weights_of: Callable[[np.ndarray], np.ndarray]) -> Matrix:
         total = np.zeros_like(scale)
         for z in rows:
             weights = weights_of(z)
@@ -32,20 +94,18 @@ def exact_threshold(rows: Whitened, batch_size: int) -> float:
                 add(total, part.T @ part, out=total)
         return scale * total / n
 
-    def apply(moment: np.ndarray) -> np.ndarray:
+    def apply(moment: Matrix) -> Matrix:
         upper = scale * (np.triu(moment) + np.triu(moment, 1))
-        image = fourth_moment(lambda z: _quadratic_forms(z, upper))
-        return image + (batch_size - 1) * harmonic * moment
+        return fourth_moment(lambda z: _quadratic_forms(z, upper)) + means * response * moment
 
     def likely_weights(z: np.ndarray) -> np.ndarray:
         """A row that nearly diverges on its own stands out."""
-        norms, alone = z**2 @ lam, (z**2 @ np.sqrt(lam)) ** 2 / n
-        return norms * (1 + 2 * alone / lam.sum()) ** 2
+        norms, alone = z**2 @ diagonal, (z**2 @ np.sqrt(diagonal)) ** 2 / n
+        return norms * (1 + 2 * alone / diagonal.sum()) ** 2
 
     guess = fourth_moment(likely_weights)
-    guess[-1, -1] += (batch_size - 1) / lam.sum() * np.linalg.norm(guess)
-    top = _top_eigenvalue(apply, guess, 1e-7 if rows.dtype == np.float64 else 2e-3)
-    return rows.table.d / (top * unit)
+    guess[-1, -1] += max(means, 0) / diagonal.sum() * np.linalg.norm(guess)
+    return _top_eigenvalue(apply, guess, 1e-7 if rows.dtype == np.float64 else 2e-3)
 
 
 def _quadratic_forms(z: np.ndarray, upper: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
+
+from hdline.support.internals import Tracer
 
 Scalar = Float[Array, ""]
 
@@ -66,6 +67,29 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
 def combine(weights: Array, rows: Array) -> Array:
     """Σ weights[i]·rows[i] for a few rows. Under `vmap` this fuses, where a `dot` transposes."""
     return functools.reduce(jnp.add, (weights[i] * rows[i] for i in range(len(rows))))
+
+
+def inverse(matrix: Float[Array, "size size *batch"]) -> tuple[Array, Array]:
+    """Inverses of small matrices, and their pivots, by Gauss–Jordan elimination.
+
+    For so few rows this is faster than a call to LAPACK. It never exchanges rows, so their units
+    cannot matter.
+    """
+    size = len(matrix)
+    if size == 1:
+        return 1 / matrix, matrix[0]
+    positions = jnp.arange(size).reshape(size, *[1] * (matrix.ndim - 1))
+    identity = jnp.broadcast_to(positions == positions.swapaxes(0, 1), matrix.shape)
+
+    def eliminate(table: Array, i: Array) -> tuple[Array, Array]:
+        row = table[i] / table[i, i]
+        return jnp.where(positions == i, row[None], table - table[:, i, None] * row[None]), table[
+            i, i
+        ]
+
+    table = jnp.concatenate([matrix, identity.astype(matrix.dtype)], axis=1)
+    table, pivots = jax.lax.scan(eliminate, table, jnp.arange(size))
+    return table[:, size:], pivots
 
 
 class Total(NamedTuple):

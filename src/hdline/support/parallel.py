@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
@@ -11,9 +12,10 @@ import equinox as eqx
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hdline.cores import usable_cores
-from hdline.kernels import on_cpu
+from hdline.support.cores import usable_cores
+from hdline.support.kernels import on_cpu
 
+_CALL_SECONDS = 0.2
 _SPLIT = PartitionSpec("devices")
 
 
@@ -55,6 +57,14 @@ def over_devices(function: Callable[..., Any], devices: Devices, shared: Any, *s
         out_specs=_SPLIT,
         check_vma=False,
     )(arrays, *split)
+
+
+def paced(amount: float, began: float) -> float:
+    """How much work fits in the next call, given an `amount` that took since `began`.
+
+    Calls are kept short, so that progress shows and Ctrl-C is heard.
+    """
+    return amount * min(_CALL_SECONDS / (time.perf_counter() - began), 64)
 
 
 def threads_for(devices: Devices) -> int:

@@ -35,7 +35,7 @@ def limit_and_runs(
     )
 
 
-class Sheet:
+class Page:
     """Panels a, b, c, … and their data, as one row per point."""
 
     def __init__(self, columns: int, rows: int = 1) -> None:

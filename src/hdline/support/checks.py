@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from hdline.numerics import is_double, is_traced
+from hdline.support.numerics import is_double, is_traced
 
 MAX_TIMES, MAX_SAVED_VALUES = 10**7, 10**8
 
@@ -33,6 +33,7 @@ FINITE = Domain("finite", lambda x: abs(x) < np.inf)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Domain("non-negative and finite", lambda x: (x >= 0) & (x < np.inf))
 FRACTION = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+BELOW_ONE = Domain("at least 0 and below 1", lambda x: (x >= 0) & (x < 1))
 COUNT = Domain("a whole number of at least 1", lambda x: (x >= 1) & (x < np.inf) & (x % 1 == 0))
 SEED = Domain("a whole number from 0 to 2³² − 1", lambda x: (x >= 0) & (x < 2**32) & (x % 1 == 0))
 
@@ -102,14 +103,14 @@ def check_count(name: str, value: Any, limit: float = np.inf) -> int:
     return int(value)
 
 
-def check_times(times: Any) -> Array | bool:
+def check_times(times: Any, name: str = "times") -> Array | bool:
     """Save times are a non-empty, sorted vector of non-negative numbers."""
-    check_count("the number of times", max(getattr(times, "size", 1), 1), MAX_TIMES)
-    inside = check("times", times, NON_NEGATIVE)
+    check_count(f"the number of {name}", max(getattr(times, "size", 1), 1), MAX_TIMES)
+    inside = check(name, times, NON_NEGATIVE)
     times = jnp.asarray(times) if is_traced(times) else np.asarray(times)
     if times.ndim != 1 or times.size == 0:
-        raise ValueError(f"times must be a non-empty vector, but it has shape {times.shape}.")
-    return inside & check_sorted("times", times)
+        raise ValueError(f"{name} must be a non-empty vector, but it has shape {times.shape}.")
+    return inside & check_sorted(name, times)
 
 
 def check_sorted(name: str, values: Any) -> Array | bool:
@@ -130,33 +131,48 @@ def check_type(name: str, value: Any, kind: Any, example: str) -> None:
 
 
 def parameter(
-    domain: Domain = POSITIVE,
+    domain: Domain | None = None,
     *,
     unit: str | None = None,
     vector: bool = False,
     tunable: bool = True,
+    optional: bool = False,
     **options: Any,
 ) -> Any:
-    """A numeric field of a rule or loss: an array leaf, checked against `domain`.
+    """A numeric field of a rule, optimiser or loss: an array leaf, checked against `domain`.
 
-    `unit` tells `tune` where to look for a good value. It is "step_size", "distance",
-    "gradient", "time" or "rate"; without one, `tune` searches around the given value.
-    A field that is not `tunable` is always frozen.
-    `options` go to `equinox.field`.
+    `unit` tells `tune` where to look for a good value. It is "step_size", "distance", "gradient",
+    "time" or "rate"; or in a training loop's terms "learning_rate", "steps", "weight_decay",
+    "momentum" or "decay". Without one, `tune` searches around the given value. The last two
+    units lie from 0 to below 1, and any other field is positive unless `domain` says otherwise.
+
+    A field that is not `tunable` is always frozen. An `optional` field may be a plain zero, which
+    switches its feature off: see `is_off`. `options` go to `equinox.field`.
     """
+    domain = domain or (BELOW_ONE if unit in ("momentum", "decay") else POSITIVE)
     metadata = {"domain": domain, "unit": unit, "vector": vector, "tunable": tunable}
-    return eqx.field(converter=as_floats, metadata=metadata, **options)
+    options.setdefault("converter", _zero_or_floats if optional else as_floats)
+    return eqx.field(metadata=metadata, **options)
 
 
-def parameters(module: Any) -> Iterator[tuple[str, Array, Mapping[str, Any]]]:
+def _zero_or_floats(value: Any) -> Array | float:
+    return 0.0 if isinstance(value, int | float) and value == 0 else as_floats(value)
+
+
+def is_off(value: Parameter) -> bool:
+    """Whether an optional field is a plain zero. That is known while compiling, so it is free."""
+    return isinstance(value, int | float) and value == 0
+
+
+def parameters(module: Any) -> Iterator[tuple[str, Parameter, Mapping[str, Any]]]:
     """The dotted name, value and metadata of each `parameter` in a module and those it holds."""
     for field in dataclasses.fields(module):
         value = getattr(module, field.name)
-        if "domain" in field.metadata:
-            yield field.name, value, field.metadata
-        elif isinstance(value, eqx.Module):
+        if isinstance(value, eqx.Module):
             for name, inner, metadata in parameters(value):
                 yield f"{field.name}.{name}", inner, metadata
+        elif "domain" in field.metadata:
+            yield field.name, value, field.metadata
 
 
 def check_parameters(module: Any, *, allow_batch: bool = False) -> Array | bool:

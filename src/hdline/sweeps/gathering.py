@@ -5,8 +5,8 @@ import logging
 import numpy as np
 import xarray
 
-from hdline.results import STATUSES
-from hdline.sweeps.cells import CURVES, Outcome
+from hdline.results import CURVES, STATUSES
+from hdline.sweeps.cells import Outcome
 from hdline.sweeps.grid import Grid
 
 FORMAT_VERSION = 1
@@ -14,7 +14,7 @@ FAILURES = ["diverged", "solver_failed", "invalid"]
 _MOST_ERRORS, _MOST_NAMED = 20, 4
 
 
-class Table:
+class Gatherer:
     """A cell that could not be run is `invalid` and NaN, and `errors` says why."""
 
     def __init__(self, grid: Grid, times: np.ndarray, time_unit: str, runs: int | None) -> None:

@@ -14,9 +14,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import find_top_trace, subjaxprs
+
+from hdline.support.internals import Equation, as_one_call, eval_jaxpr, is_outermost, nested_jaxprs
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -42,11 +41,6 @@ _FUSIBLE = frozenset(
 _WRITES = frozenset(["dynamic_update_slice", "maybe_set", "scatter"])
 
 _in_own_program = contextvars.ContextVar("in_own_program", default=False)
-
-
-def is_outermost() -> bool:
-    """Whether no `jit`, `vmap` or `grad` is in progress."""
-    return type(find_top_trace(())).__name__ == "EvalTrace"
 
 
 def may_fuse() -> bool:
@@ -105,7 +99,8 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
         return function()
     traced, shapes, static = eqx.filter_make_jaxpr(function)()
 
-    if not all(_is_fusible(equation, under_vmap) for equation in _equations(traced.jaxpr)):
+    equations = (equation for jaxpr in nested_jaxprs(traced.jaxpr) for equation in jaxpr.eqns)
+    if not all(_is_fusible(equation, under_vmap) for equation in equations):
         outputs = eval_jaxpr(traced.jaxpr, traced.consts)
     else:
         # XLA aborts on a kernel with an unused parameter. So every input is handed back, and the
@@ -118,10 +113,10 @@ def one_kernel(function: Callable[[], Any], *, under_vmap: bool = False) -> Any:
             ]
             return eval_jaxpr(traced.jaxpr, values), inputs
 
-        # A shared barrier would give every input a tangent, and 0 × ∞ from a zero one is NaN.
+        # Each input has its own barrier. Under `jvp`, a shared one would give constant inputs a
+        # zero tangent, which turns into NaN if it meets an infinite value.
         results = kernel([jax.lax.optimization_barrier(x) for x in traced.consts if np.size(x)])
-        results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-        outputs, _ = jax.lax.optimization_barrier(results)
+        outputs, _ = jax.lax.optimization_barrier(as_one_call(results))
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), static)
 
 
@@ -136,7 +131,7 @@ def map_wanted(function: Callable[[Any], _R], members: Any, wanted: Any) -> _R:
     return jax.lax.map(lambda m: jax.lax.cond(m[1], once, lambda _: blank, m[0]), (members, wanted))
 
 
-def _is_fusible(equation: Any, under_vmap: bool) -> bool:
+def _is_fusible(equation: Equation, under_vmap: bool) -> bool:
     name = equation.primitive.name
     if name == "dot_general":  # Inside a kernel, a product of two matrices is a naive loop.
         (summed, _), (batch, _) = equation.params["dimension_numbers"]
@@ -147,9 +142,3 @@ def _is_fusible(equation: Any, under_vmap: bool) -> bool:
         return name in _FUSIBLE
     # A write must go to one place. Under `vmap` it may become one to many.
     return not under_vmap and (name != "scatter" or equation.invars[1].aval.size == 1)
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)

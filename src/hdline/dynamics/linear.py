@@ -1,0 +1,94 @@
+"""Read the coefficients of an optimiser's update, and test that it has any."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hdline.optimisers import AbstractOptimiser
+from hdline.problems.sources import AbstractSource
+from hdline.support.checks import Requirements
+from hdline.support.numerics import Scalar, epsilon
+
+
+class LinearUpdate(NamedTuple):
+    """One coordinate's weight and buffers z change at the rate memory·z + kick·ḡ per unit of t.
+
+    The gradient ḡ is in the source's units.
+    """
+
+    memory: list[list[Scalar]]
+    kick: list[Scalar]
+
+
+def linear_update(
+    optimiser: AbstractOptimiser, source: AbstractSource, step_size: Scalar, step: Scalar
+) -> LinearUpdate:
+    """The update is linear, so its coefficients are its responses to one input at a time."""
+    length = source.update_length
+
+    def response(*inputs: Scalar) -> list[Scalar]:
+        changes = optimiser.changes(list(inputs[:-1]), inputs[-1], step_size * length, step)
+        return [change * (1 / length) for change in changes]
+
+    *columns, kick = (response(*unit) for unit in _units(len(anchor_of(optimiser)) + 1))
+    memory = [list(row) for row in zip(*columns, strict=True)]
+    return LinearUpdate(memory, [entry * source.eigenvalue_unit for entry in kick])
+
+
+def anchor_of(optimiser: AbstractOptimiser) -> list[Scalar]:
+    """The weight and buffers at a start of 1. A position has a 1 here, and a velocity a 0."""
+    return optimiser.initial_vectors(jnp.ones(()))
+
+
+def reported_shares(optimiser: AbstractOptimiser) -> list[Scalar] | None:
+    """The share of the weight and of each buffer in what is reported, or None if it is just x."""
+    units = _units(len(anchor_of(optimiser)))
+    if optimiser.reported_vector(units[0]) is units[0][0]:
+        return None
+    return [optimiser.reported_vector(unit) for unit in units]
+
+
+def _units(size: int) -> list[list[Scalar]]:
+    return [[jnp.asarray(float(i == j), float) for j in range(size)] for i in range(size)]
+
+
+def linearity(optimiser: AbstractOptimiser) -> Requirements:
+    """The requirement that the optimiser is linear, and treats each coordinate alone and alike.
+
+    It is a plain False if the optimiser uses an operation that is not linear. Otherwise it is
+    tested on numbers, which finds an added constant or a sum over coordinates.
+    """
+    if optimiser.is_known_linear:
+        return {}
+    message = (
+        f"{type(optimiser).__name__} cannot be predicted: its init, update and reported must be "
+        "linear in the weights, the buffers and the gradient, one coordinate at a time, and it "
+        "must report its initial weights at the start. Use simulate."
+    )
+
+    def outputs(inputs: Array, step: Scalar) -> Array:
+        *vectors, gradient = inputs
+        changes = optimiser.changes(vectors, gradient, jnp.asarray(0.3), step)
+        initial = optimiser.initial_vectors(gradient)
+        return jnp.stack([*changes, *initial, optimiser.reported_vector(vectors)])
+
+    size = len(anchor := anchor_of(optimiser)) + 1
+    probe = jnp.asarray(np.random.default_rng(0).standard_normal((size, 3)), float)
+    steps = jnp.asarray([0, 1, 7, 1e3, 1e6, 1e12], float)
+
+    def matches(step: Scalar) -> Array:
+        coefficients = jax.vmap(outputs, (0, None), 1)(jnp.eye(size)[..., None], step)
+        terms = coefficients * probe[None]
+        gap = jnp.abs(outputs(probe, step) - terms.sum(axis=1))
+        return jnp.all(gap <= 1e3 * epsilon() * (1 + jnp.abs(terms).sum(axis=1)))
+
+    example = outputs(probe, steps[1])
+    try:  # Only a linear function has a transpose. Each other operation fails in its own way.
+        jax.linear_transpose(lambda inputs: outputs(inputs, steps[1]), probe)(example)
+    except Exception:
+        return {message: False}
+    reports_start = jnp.abs(optimiser.reported_vector(anchor) - 1) <= 100 * epsilon()
+    return {message: jnp.all(jax.vmap(matches)(steps)) & reports_start}

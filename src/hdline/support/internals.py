@@ -1,0 +1,60 @@
+"""Everything that hdline uses of JAX and Equinox beyond their stable interfaces.
+
+Each name here has a test in tests/test_internals.py that fails if its behaviour changes.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from equinox.internal import unvmap_any, while_loop
+from jax.core import Tracer, eval_jaxpr
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import find_top_trace, subjaxprs
+from jax.extend.random import threefry2x32_p
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
+
+__all__ = ["Tracer", "eval_jaxpr", "unvmap_any", "while_loop"]
+
+Jaxpr = Equation = Any
+"""JAX moves these classes between versions."""
+
+
+def is_outermost() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is in progress."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
+def nested_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+    """A traced program, and every loop body, branch and call inside it."""
+    yield jaxpr
+    for inner in subjaxprs(jaxpr):
+        yield from nested_jaxprs(inner)
+
+
+def is_search(equation: Equation) -> bool:
+    """Whether this is `searchsorted` for one value, which from JAX 0.12 is a single operation."""
+    names = (type(value).__name__ for value in equation.params.values())
+    return "SearchSorted" in names and equation.invars[1].aval.shape == ()
+
+
+def as_one_call(results: PyTree[Array]) -> PyTree[Array]:
+    """Ask XLA to compile the call that gave these results as a single CPU kernel."""
+    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def random_words(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, " size"]:
+    """Both words of each Threefry hash. `jax.random.bits` keeps one, and so costs twice as much."""
+    size = math.prod(shape)
+    counters = jnp.arange((size + 1) // 2, dtype=jnp.uint32)
+    words = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(counters), counters)
+    return jnp.concatenate(words)[:size]
+
+
+def cluster_client() -> Any:
+    """The key–value store of `jax.distributed`. Its public ways to share data open every GPU."""
+    from jax._src.distributed import global_state
+
+    return global_state.client
