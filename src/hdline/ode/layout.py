@@ -130,7 +130,7 @@ class Layout(eqx.Module):
         ]
         summed = sorted(set().union(*terms))
         weights = {key: jnp.stack([term.get(key, 0 * lam) for term in terms]) for key in summed}
-        by_name = {}
+        by_name: dict[str, Array] = {}
         if shares is not None:
             by_name = dict.fromkeys(MEANS, jnp.stack(shares))
             by_name |= dict.fromkeys(SECOND_MOMENTS, square_shares(shares))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, Bool
 
 from hdline.dynamics.linear import linearity
 from hdline.dynamics.stability import must_diverge
@@ -46,7 +46,7 @@ def solve(
     times: Array,
     method: Method,
     extras: Extras,
-    valid: ArrayLike = True,
+    valid: Array | bool = True,
 ) -> Prediction:
     source, optimiser = source.rescaled(), as_optimiser(rule)
     if source.is_limit:

@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, Bool
 
 from hdline.dynamics.equations import (
     Mean,
@@ -136,7 +136,7 @@ class System(eqx.Module):
         """
         return 1.0 if self.is_interpolating else 0.5
 
-    def decide(self, summary: Summary, obs: Observables, lead: ArrayLike) -> Decision:
+    def decide(self, summary: Summary, obs: Observables, lead: Scalar | float) -> Decision:
         """Run the rule, which at finite d reads its accumulators `lead` steps ahead."""
         look_ahead = None if self.source.is_limit else lead * self.source.step_length
         _, accumulators, _, peak = self.layout.read(summary)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from hdline.problems.sources import AbstractSource
 from hdline.rules import AbstractRule, Constant
@@ -104,12 +104,12 @@ class AbstractOptimiser(eqx.Module):
         return self.reads("x")
 
     @property
-    def ringing_steps(self) -> ArrayLike:
+    def ringing_steps(self) -> Scalar | float:
         """For how many steps an oscillation lasts. Compression has to resolve it for that long."""
         return LONGEST_RINGING
 
     @property
-    def amplification(self) -> ArrayLike:
+    def amplification(self) -> Scalar | float:
         """How much further a lasting gradient moves the weights than it would in plain SGD."""
         return 1.0
 

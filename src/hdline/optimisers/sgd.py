@@ -5,7 +5,7 @@ from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from hdline.optimisers.averages import AbstractAverage, TailAverage
 from hdline.optimisers.base import AbstractOptimiser, AnyRule, Buffers
@@ -71,7 +71,7 @@ class SGD(AbstractOptimiser):
         if is_off(self.momentum):
             return self
         rest = dataclasses.replace(self, momentum=0.0)
-        return _Amplified(self.learning_rate, rest, self.amplification)
+        return _Amplified(self.learning_rate, inner=rest, gain=self.amplification)
 
     def breaks(self, horizon: Scalar, source: AbstractSource) -> Float[Array, " breaks"] | None:
         breaks = super().breaks(horizon, source)
@@ -89,11 +89,11 @@ class SGD(AbstractOptimiser):
         return not is_off(self.weight_decay)
 
     @property
-    def ringing_steps(self) -> ArrayLike:
+    def ringing_steps(self) -> Scalar | float:
         return 0.0 if is_off(self.momentum) else self.amplification
 
     @property
-    def amplification(self) -> ArrayLike:
+    def amplification(self) -> Scalar | float:
         return 1 / (1 - self.momentum)
 
     @property
@@ -111,8 +111,8 @@ class SGD(AbstractOptimiser):
 class _Amplified(AbstractOptimiser):
     """An optimiser run at `gain` times its learning rate."""
 
-    inner: SGD
-    gain: ArrayLike
+    inner: SGD = eqx.field(kw_only=True)
+    gain: Scalar | float = eqx.field(kw_only=True)
 
     is_known_linear: ClassVar[bool] = True
 

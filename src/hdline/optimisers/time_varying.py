@@ -3,7 +3,7 @@
 from typing import ClassVar, final
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from hdline.optimisers.base import AbstractOptimiser, Buffers
 from hdline.support.checks import NON_NEGATIVE, Parameter, parameter
@@ -40,7 +40,7 @@ class Dana(AbstractOptimiser):
         return -learning_rate * gradient - momentum_rate * (buffers + change), change
 
     @property
-    def ringing_steps(self) -> ArrayLike:
+    def ringing_steps(self) -> Scalar | float:
         return 0.0
 
 
@@ -83,5 +83,5 @@ class ScheduleFree(AbstractOptimiser):
         return False
 
     @property
-    def ringing_steps(self) -> ArrayLike:
+    def ringing_steps(self) -> Scalar | float:
         return 0.0

@@ -66,8 +66,13 @@ def to_optax(
     def source_for(like: Params) -> GaussianSource:
         """Only its d and batch size are read. A rule that would read more is refused below."""
         size, modes = as_floats(_dimension_of(like) if d is None else d), Modes(*np.zeros((4, 0)))
-        sizes = {"d": size, "batch_size": as_floats(batch_size)}
-        return GaussianSource(loss=LeastSquares(), modes=modes, noise_std=zero, **sizes)
+        return GaussianSource(
+            loss=LeastSquares(),
+            modes=modes,
+            noise_std=zero,
+            d=size,
+            batch_size=as_floats(batch_size),
+        )
 
     def observe(like: Params, step: Scalar, moved_sq: Scalar) -> Observables:
         source = source_for(like)

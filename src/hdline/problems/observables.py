@@ -111,7 +111,7 @@ class Observables:
         """J_ee, J_es and J_ss, the mean Hessian of f′² in the error and the target."""
         return self.source.loss.fisher_hessian(self._seen_by_loss)
 
-    def form(self, p: int, ee: Scalar | float, es: Scalar, ss: Scalar) -> Scalar:
+    def form(self, p: int, ee: Scalar | float, es: Scalar | float, ss: Scalar | float) -> Scalar:
         """Σ λ_i^p (ee·E_i² + es·E_i X*_i + ss·X*_i²), for a form that the loss gives."""
         total = ee * self.sums("ee", p)
         if self.source.loss.residual_only:

@@ -55,9 +55,9 @@ class AbstractSource(abc.ABC):
     infinite: tuple[Infinite, ...] = field(default=(), metadata={"static": True})
     rows: Scalar | None = None
     held_out: HeldOut | None = None
-    optimum: ArrayLike = 1.0
-    eigenvalue_unit: ArrayLike = 1.0
-    square_unit: ArrayLike = 1.0
+    optimum: Scalar | float = 1.0
+    eigenvalue_unit: Scalar | float = 1.0
+    square_unit: Scalar | float = 1.0
     start: Gaussian | None = None
     requirements: Requirements = field(default_factory=dict)
 

@@ -5,7 +5,7 @@ Each name here has a test in tests/test_internals.py that fails if its behaviour
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
 
 __all__ = ["Tracer", "eval_jaxpr", "unvmap_any", "while_loop"]
 
-Jaxpr = Equation = Any
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
 """JAX moves these classes between versions."""
 
 

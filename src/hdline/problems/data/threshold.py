@@ -73,7 +73,8 @@ def _overlaps(lam: np.ndarray, memory: np.ndarray, kick: np.ndarray) -> Matrix |
     total = np.zeros((len(lam), len(lam)))
     for a, b in itertools.product(range(len(kick)), repeat=2):
         decay = -(roots[:, a, None] + roots[:, b] + np.outer(roots[:, a], roots[:, b]))
-        total += (np.outer(amounts[:, a], amounts[:, b]) / np.where(decay == 0, np.inf, decay)).real
+        products = np.outer(amounts[:, a], amounts[:, b])
+        total += np.real(products / np.where(decay == 0, np.inf, decay))
     # Modes that ring against each other could give a negative entry. Its size is on the safe side.
     return np.abs(total)
 
