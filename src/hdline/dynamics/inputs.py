@@ -12,7 +12,7 @@ from hdline.dynamics import stability
 from hdline.optimisers import AbstractOptimiser, AnyRule, as_optimiser
 from hdline.optimisers.base import LONGEST_RINGING
 from hdline.problems import AnyProblem, DataProblem, Problem
-from hdline.problems.compression import Ringing
+from hdline.problems.compression import Memory
 from hdline.problems.compression import compress as compress_modes
 from hdline.problems.data.source import TableSource
 from hdline.problems.data.threshold import threshold_with_memory
@@ -131,26 +131,30 @@ def _choose_modes(
         return all_modes(problem)
     largest_batch = np.inf if is_traced(batch_size) else float(np.asarray(batch_size))
     large_batch = not problem.is_limit and largest_batch > 2
-    ringing = None if problem.is_limit else _ringing(rule, largest_batch)
+    memory = _memory(rule, largest_batch) if has_memory(problem, rule) else None
     if compress and not statistics:
-        return cached(problem, compress_modes, large_batch, ringing)
+        return cached(problem, compress_modes, large_batch, memory)
     every = cached(problem, Modes.on_device)
     profiles = list(evaluate(statistics, every.eigenvalues).values())
     if not compress or is_traced(profiles):
         return every
-    return compress_modes(all_modes(problem), large_batch, ringing, profiles)
+    return compress_modes(all_modes(problem), large_batch, memory, profiles)
 
 
-def _ringing(rule: AnyRule, batch_size: float) -> Ringing | None:
+def has_memory(problem: AnyProblem | AbstractSource, rule: AnyRule) -> bool:
+    """Whether this is anything but plain SGD, at a finite d."""
+    return isinstance(rule, AbstractOptimiser) and not (rule.is_plain or problem.is_limit)
+
+
+def _memory(rule: AnyRule, batch_size: float) -> Memory:
     """Rounded up to powers of two, so that similar calls share their modes."""
-    if not isinstance(rule, AbstractOptimiser):
-        return None
-    on_host = jax.tree.map(
-        lambda x: x if is_traced(x) or not eqx.is_array(x) else np.asarray(x), rule
+    # In NumPy, known fields stay known under a caller's `jit`.
+    rule = jax.tree.map(
+        lambda x: np.asarray(x) if isinstance(x, jax.Array) and not is_traced(x) else x, rule
     )
-    steps = on_host.ringing_steps
-    steps = LONGEST_RINGING if is_traced(steps) else float(np.max(steps))
-    return Ringing(*2 ** np.ceil(np.log2([steps, batch_size]))) if steps > 1 else None
+    steps = as_optimiser(rule).ringing_steps
+    steps = LONGEST_RINGING if is_traced(steps) else float(np.max(np.asarray(steps)))
+    return Memory(*2 ** np.ceil(np.log2([steps, batch_size]))) if steps > 1 else Memory(0, 1)
 
 
 def table_threshold(problem: DataProblem, rule: AnyRule, batch_size: ArrayLike) -> float:

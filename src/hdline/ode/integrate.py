@@ -19,8 +19,8 @@ from hdline.support.numerics import Scalar, ratio
 
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
-_SHORTEST_STEP = 32
-"""At a tolerance of 1e-6, an interpolating ODE is solved in steps of at least this many real ones.
+_SHORTEST_STEP = 64
+"""At a tolerance of 3e-5, an interpolating ODE is solved in steps of at least this many real ones.
 
 What it can follow at that pace changes by under 1% in a real step, so its own error is below 1e-3.
 """
@@ -67,7 +67,10 @@ def solve_ode(
     (y, met), lag, grid, shortest = start, None, None, jnp.zeros(())
     if system.is_interpolating:
         grid = system.source.step_length
-        lag, shortest = grid / 2, grid * jnp.ceil(_SHORTEST_STEP * (method.rtol / 1e-6) ** 0.2)
+        lag, shortest = (
+            grid / 2,
+            grid * jnp.ceil(_SHORTEST_STEP * (method.rtol / 3e-5) ** 0.2 - 0.01),
+        )
     if stops is not None:
         stops = jnp.where(stops < times[-1], stops, jnp.finfo(times.dtype).max / 2)
     steps_to = None if method.solver is None else times  # Most interpolants are too coarse.

@@ -4,8 +4,9 @@ from typing import Any
 
 import diffrax
 import numpy as np
+from jaxtyping import Array
 
-from hdline.dynamics.inputs import check_inputs, compressed_source, times_from
+from hdline.dynamics.inputs import check_inputs, compressed_source, has_memory, times_from
 from hdline.ode.integrate import Method
 from hdline.ode.layout import Probe
 from hdline.ode.solve import Extras, solve
@@ -43,8 +44,8 @@ def predict(
         batch_size: B, the samples per step.
         statistics: Functions p(λ) by name. The curve then holds (1/d) Σ p(λ_i) V_i for each.
         modes: Whether to report every mode's V_i, which turns compression off.
-        rtol: The solver's tolerance per step. The default gives five digits in float64 and
-            three in float32.
+        rtol: The solver's tolerance per step. The default gives plain SGD five digits in
+            float64, and anything else three.
         solver: Any diffrax solver, in place of the built-in stiff one.
         adjoint: How to differentiate. The default is reverse mode; pass `diffrax.ForwardMode()`
             for `jax.jvp` and `jax.jacfwd`.
@@ -60,8 +61,8 @@ def predict(
         check_type("solver", solver, diffrax.AbstractSolver, "diffrax.Tsit5()")
     if adjoint is not None:
         check_type("adjoint", adjoint, diffrax.AbstractAdjoint, "diffrax.ForwardMode()")
-    rtol, is_in_range = checked_rtol(rtol)
-    valid &= is_in_range
+    valid &= rtol is None or check_rtol(rtol)
+    rtol = default_rtol(problem, rule) if rtol is None else rtol
     if modes and isinstance(problem, DataProblem):
         raise ValueError("A DataProblem's modes have no order to report them in. Use statistics.")
     source = compressed_source(problem, rule, batch_size, statistics, compress and not modes)
@@ -79,7 +80,7 @@ def observe(
     valid = check_inputs(problem, rule, times, batch_size)
     source, method = (
         compressed_source(problem, rule, batch_size),
-        Method(as_argument(default_rtol())),
+        Method(as_argument(default_rtol(problem, rule))),
     )
     return _solve(source, rule, times, valid, method, Extras({}, probe=probe)).statistics
 
@@ -95,14 +96,11 @@ def _solve(
     return prediction.curve
 
 
-def checked_rtol(rtol: Any) -> tuple[Any, Any]:
-    """The tolerance to use, and whether a traced one is in range."""
-    if rtol is None:
-        return default_rtol(), True
+def check_rtol(rtol: Any) -> Array | bool:
     lowest = 50 * epsilon()
     domain = Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
-    return rtol, check_scalar("rtol", rtol, domain)
+    return check_scalar("rtol", rtol, domain)
 
 
-def default_rtol() -> float:
-    return 1e-6 if is_double() else 3e-5
+def default_rtol(problem: AnyProblem | AbstractSource, rule: AnyRule) -> float:
+    return 1e-6 if is_double() and not has_memory(problem, rule) else 3e-5

@@ -14,6 +14,7 @@ from hdline.dynamics.equations import (
     push_of,
     second_moment_rate,
 )
+from hdline.dynamics.inputs import has_memory
 from hdline.dynamics.linear import anchor_of, linear_update
 from hdline.ode import floor
 from hdline.ode.layout import LIVE, MEANS, RISK, Layout, Moments, Probe, Rates, State, Summary
@@ -57,7 +58,7 @@ class System(eqx.Module):
         self.source, self.optimiser, self.floor = source, optimiser, floor.floor_of(source)
         self.layout = Layout(source, optimiser, with_means, probe)
         self.is_adaptive = is_adaptive(optimiser.rule, source)
-        self.is_interpolating = not (source.is_limit or optimiser.is_plain)
+        self.is_interpolating = has_memory(source, optimiser)
 
     def initial_state(self) -> State:
         layout, start = self.layout, self._start()

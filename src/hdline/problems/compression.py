@@ -6,6 +6,7 @@ exponential that matters, and replace each panel by the nodes of that rule. With
 can also oscillate, and then the panels must resolve its phase as well.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -26,10 +27,11 @@ _IN_CACHE = 2**15
 _TOLERANCE = 2e-7
 _DEPTH = np.log(1e-24)
 """Accuracy is relative until a sum has decayed by this much."""
-_RINGING_TOLERANCE = 1e-4
+_MEMORY_TOLERANCE, _RINGING_TOLERANCE = 2e-5, 1e-4
+"""Optimisers with memory are predicted to fewer digits, and each of their modes costs more."""
 
 
-class Ringing(NamedTuple):
+class Memory(NamedTuple):
     """Upper bounds on momentum's 1/(1 − m) and on B. They bound any stable run's ringing."""
 
     steps: float
@@ -39,25 +41,27 @@ class Ringing(NamedTuple):
 def compress(
     modes: Modes,
     large_batch: bool,
-    ringing: Ringing | None = None,
+    memory: Memory | None = None,
     profiles: Sequence[np.ndarray] = (),
 ) -> Modes:
     """Modes with the same dynamics, padded to one of a few sizes so that programs are shared.
 
     Near the threshold of a large batch the top modes are the slowest, so `large_batch` resolves
-    that end as finely as the bottom. `profiles` are functions of λ, given at each mode, that will
-    be summed against the result. Panels are cut until those are smooth on each.
+    that end as finely as the bottom. `memory` is None for plain SGD and in the limit. `profiles`
+    are functions of λ, given at each mode, that will be summed against the result. Panels are cut
+    until those are smooth on each.
     """
     modes, firsts, order = sort(modes)
     along, across = merge(modes, firsts)
     profiles = [profile[order[firsts]] for profile in profiles]
-    edges = _cut(along, across, large_batch, _largest_stiffness(modes, ringing), profiles)
+    tolerance = _TOLERANCE if memory is None else _MEMORY_TOLERANCE
+    edges = _cut(along, across, large_batch, tolerance, _largest_stiffness(modes, memory), profiles)
     parts = []
     for first, last in itertools.pairwise(edges):
         rest = across.take(slice(first, last))
         panel = join([along.take(slice(first, last)), rest.take(rest.teacher != 0)])
         parts.append(panel if last - first <= _SPARSE else _gauss_modes(panel))
-    return pad(join(parts)).on_device()
+    return pad(join(parts), USUAL_SIZE if memory is None else USUAL_SIZE // 2).on_device()
 
 
 def _gauss_modes(panel: Modes) -> Modes:
@@ -70,16 +74,21 @@ def _gauss_modes(panel: Modes) -> Modes:
     return Modes(nodes, amplitudes**2, error, teacher)
 
 
-def _largest_stiffness(modes: Modes, ringing: Ringing | None) -> float:
+def _largest_stiffness(modes: Modes, memory: Memory | None) -> float:
     """The largest ηλ/(1 − m)² of a stable run. Both the noise and the top mode limit η."""
     lam = modes.eigenvalues
-    if ringing is None or not lam.any():
+    if memory is None or not lam.any():
         return 0.0
-    return min(2 * ringing.batch_size * ringing.steps * lam.max() / lam.sum(), 4 * ringing.steps**2)
+    return min(2 * memory.batch_size * memory.steps * lam.max() / lam.sum(), 4 * memory.steps**2)
 
 
 def _cut(
-    along: Modes, across: Modes, large_batch: bool, stiffness: float, profiles: list[np.ndarray]
+    along: Modes,
+    across: Modes,
+    large_batch: bool,
+    tolerance: float,
+    stiffness: float,
+    profiles: list[np.ndarray],
 ) -> np.ndarray:
     """The indices at which panels begin, and the end. Bisects until every panel will do."""
     lam = along.eigenvalues
@@ -105,8 +114,9 @@ def _cut(
         low, high = lam[edges[:-1]], lam[edges[1:] - 1]
         mean = np.clip(first_moment / np.where(mass > 0, mass, 1), low, high)
         # Decay favours small λ. Growth, or a large batch, favours large λ.
-        split = _too_wide(mass, low, mean, high - low, lam[zeros + 1] - lam[zeros])
-        split |= _too_wide(mass, 1 - high, 1 - mean, high - low, 1 - lam[-2] if large_batch else 1)
+        too_wide = functools.partial(_too_wide, tolerance, mass)
+        split = too_wide(low, mean, high - low, lam[zeros + 1] - lam[zeros])
+        split |= too_wide(1 - high, 1 - mean, high - low, 1 - lam[-2] if large_batch else 1)
         split |= _misses_ringing(mass, low, mean, high, stiffness)
         dense = np.diff(edges) > _SPARSE
         for i in np.flatnonzero(dense & ~split) if profiles else ():
@@ -122,7 +132,12 @@ def _cut(
 
 
 def _too_wide(
-    mass: np.ndarray, low: np.ndarray, mean: np.ndarray, width: np.ndarray, finest: float
+    tolerance: float,
+    mass: np.ndarray,
+    low: np.ndarray,
+    mean: np.ndarray,
+    width: np.ndarray,
+    finest: float,
 ) -> np.ndarray:
     """Which panels' Gauss rules would miss Σ mass·exp(−xλ) for some x.
 
@@ -138,7 +153,7 @@ def _too_wide(
     radius = np.hypot(n, z)
     missed = np.exp(n**2 / (radius + z) - n * np.arcsinh(n / z) - x * low)
     missed *= np.sqrt(2 / (np.pi * radius))
-    return np.any(mass * missed > _TOLERANCE * total, axis=(0, 1))
+    return np.any(mass * missed > tolerance * total, axis=(0, 1))
 
 
 def _misses_ringing(
@@ -170,8 +185,8 @@ def _is_rough(lam: np.ndarray, values: np.ndarray) -> bool:
     return bool(np.abs(residual).max() > 10 * _TOLERANCE * np.abs(values).max())
 
 
-def pad(modes: Modes) -> Modes:
+def pad(modes: Modes, usual: int = USUAL_SIZE) -> Modes:
     count = len(modes.eigenvalues)
-    size = 8 if count <= 8 else USUAL_SIZE << ((count - 1) // USUAL_SIZE).bit_length()
+    size = 8 if count <= 8 else usual << ((count - 1) // usual).bit_length()
     empty = np.zeros(size - count)
     return join([modes, Modes(empty + modes.eigenvalues.max(), empty, empty, empty)])

@@ -13,6 +13,7 @@ import numpy as np
 
 from hdline.dynamics.inputs import compressed_source
 from hdline.ode.integrate import Method
+from hdline.ode.predict import default_rtol
 from hdline.ode.solve import Extras, solve
 from hdline.optimisers import AnyRule
 from hdline.problems.sources import AbstractSource
@@ -31,8 +32,8 @@ Part = tuple[AbstractSource, Batch]
 
 
 class Predictor:
-    def __init__(self, grid_size: int, group_size: int, rtol: float) -> None:
-        self._devices, self._rtol = Devices.local(), as_argument(rtol)
+    def __init__(self, grid_size: int, group_size: int, rtol: float | None) -> None:
+        self._devices, self._rtol = Devices.local(), rtol
         self._grid_size, self._group_size = grid_size, group_size
         # Chunks start nearly empty and fill up while they stay short, so that Ctrl-C is heard.
         self._fill = 4.0 * self._devices.count if on_cpu() else math.inf
@@ -87,11 +88,10 @@ class Predictor:
         padded = [(s, b.times) for s, b in parts + parts[:1] * (problems - len(parts))]
         shared = _joined(np.stack, padded)
         rules = _joined(lambda rows: np.concatenate(rows)[chosen], [b.rules for _, b in parts])
+        rtol = as_argument(self._rtol or default_rtol(parts[0][0], rules))
         began = time.perf_counter()
         try:
-            curves = _predict(
-                self._devices, shared, self._rtol, which[chosen], rules, order < len(cells)
-            )
+            curves = _predict(self._devices, shared, rtol, which[chosen], rules, order < len(cells))
         except ValueError as error:  # The rule has no meaning for this kind of problem.
             return Outcome.of_error(cells, error)
         curves = jax.tree.map(lambda x: np.asarray(x)[np.argsort(order)[: len(cells)]], curves)

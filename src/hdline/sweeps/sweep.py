@@ -14,7 +14,7 @@ import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.ode.predict import checked_rtol
+from hdline.ode.predict import check_rtol
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
 from hdline.support.checks import MAX_SAVED_VALUES, check_count, check_times
@@ -126,7 +126,9 @@ class Sweep:
         times = np.atleast_1d(times)
         check_times(times)
         self.grid, self._times, self._mode, self._units = grid, times.astype(float), mode, units
-        self._options, self._rtol = options, checked_rtol(options.get("rtol"))[0]
+        self._options, self._rtol = options, options.get("rtol")
+        if self._rtol is not None:
+            check_rtol(self._rtol)
         self._runs = check_count("runs", options.get("runs", 1)) if mode == "simulate" else None
         self._key: PRNGKeyArray = options.get("key", jax.random.key(0))
         as_threefry(self._key)

@@ -19,7 +19,7 @@ from hdline.problems.sources import AbstractSource
 from hdline.results import Status, steps_at
 from hdline.support.checks import as_floats
 from hdline.support.kernels import fusing, map_wanted, on_cpu, program
-from hdline.support.numerics import Scalar, is_double
+from hdline.support.numerics import Scalar
 from hdline.tuning.objectives import AbstractObjective
 from hdline.tuning.space import Field, with_values
 
@@ -139,7 +139,8 @@ class Landscape:
     def _run(
         self, points: np.ndarray, wanted: np.ndarray, with_gradient: bool, precise: bool
     ) -> list[np.ndarray]:
-        rtol = np.asarray(default_rtol() if precise or not is_double() else _SEARCH_RTOL)
+        rtol = min(default_rtol(task.source, task.rule) for task in self._tasks)
+        rtol = np.asarray(rtol if precise else max(rtol, _SEARCH_RTOL))
         results = [_evaluate(task, points, wanted, rtol, with_gradient) for task in self._tasks]
         return [np.array(part, float) for part in zip(*results, strict=True)]
 
