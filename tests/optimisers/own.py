@@ -23,6 +23,26 @@ def two_point(rate, momentum):
     return Literal(lambda z, g, k: (z[0] + momentum * (z[0] - z[1]) - rate * g, z[0]), (1, 1))
 
 
+class Lookahead(hd.AbstractOptimiser):
+    """On every 700th step, go halfway back to where the last such step ended."""
+
+    def init(self, x):
+        return x
+
+    def update(self, x, slow, gradient, learning_rate, step):
+        change, is_due = -learning_rate * gradient, step % 700 == 699
+        halfway = jnp.where(is_due, (x + change - slow) / 2, 0)
+        return change - halfway, halfway
+
+
+def lookahead(rate):
+    def update(z, g, k):
+        x = z[0] - rate * g
+        return ((x + z[1]) / 2,) * 2 if k % 700 == 699 else (x, z[1])
+
+    return Literal(update, (1, 1))
+
+
 def of_gradient(function):
     """The optimiser that steps against `function(gradient, step)`."""
 

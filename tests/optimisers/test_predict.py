@@ -119,6 +119,7 @@ CASES = {
         literal.sgd(0.05, 0.9, True, 1e-3, lambda k: 0.002),
     ),
     "a user's": (own.TwoPoint(0.05, 0.95), own.two_point(0.05, 0.95)),
+    "a user's with rare events": (own.Lookahead(0.05), own.lookahead(0.05)),
 }
 
 

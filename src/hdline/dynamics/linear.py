@@ -10,6 +10,7 @@ from jaxtyping import Array
 from hdline.optimisers import AbstractOptimiser
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import Requirements
+from hdline.support.internals import nested_jaxprs
 from hdline.support.numerics import Scalar, epsilon
 
 
@@ -49,6 +50,24 @@ def reported_shares(optimiser: AbstractOptimiser) -> list[Scalar] | None:
     if optimiser.reported_vector(units[0]) is units[0][0]:
         return None
     return [optimiser.reported_vector(unit) for unit in units]
+
+
+def is_smooth(optimiser: AbstractOptimiser) -> bool:
+    """Whether the update means something between whole steps, as an ODE needs.
+
+    One that compares or rounds the step may do something on a few steps that an ODE never sees.
+    """
+    if optimiser.is_known_linear or not optimiser.reads("step"):
+        return True
+    one = jnp.ones(())
+    traced = jax.make_jaxpr(lambda step: optimiser.changes(anchor_of(optimiser), one, one, step))(
+        one
+    )
+    outputs = (v for j in nested_jaxprs(traced.jaxpr) for e in j.eqns for v in e.outvars)
+    names = {e.primitive.name for j in nested_jaxprs(traced.jaxpr) for e in j.eqns}
+    # Comparisons give booleans, and counts and indices are integers.
+    is_continuous = all(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in outputs)
+    return is_continuous and not names & {"rem", "floor", "ceil", "round", "sign"}
 
 
 def _units(size: int) -> list[list[Scalar]]:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from hdline.dynamics.linear import is_smooth
 from hdline.ode.integrate import Method, solve_ode
 from hdline.ode.layout import State
 from hdline.ode.steps import Saves, exact_steps, jumps_among
 from hdline.ode.system import System
 from hdline.results import steps_at
-from hdline.support.checks import Requirements, all_met
+from hdline.support.checks import Requirements, all_met, enforce
 from hdline.support.internals import while_loop
 from hdline.support.kernels import may_fuse
 from hdline.support.numerics import Scalar, epsilon
@@ -53,6 +54,8 @@ def follow(
             can_follow |= steps_at(times[-1], source.d, source.batch_size) < PLAIN_STEPS
         listed, times = {_TOO_MANY_JUMPS: can_follow}, jnp.where(can_follow, times, 0)
     if source.is_limit:
+        name = type(system.optimiser).__name__
+        enforce({f"{name} singles out steps, so it has no limit.": is_smooth(system.optimiser)})
         solved = solve_ode(system, (y, met), jnp.zeros(()), times, breaks, record, method)
         path, y, met = Path(solved.records, times, None, 0 * times), solved.y, solved.met
         return path, y, {**met, **listed}
@@ -104,7 +107,7 @@ def _in_turns(
     it would need a short step, as it does while the risk rings, and just before each jump.
     """
     source, steps = system.source, saves.steps
-    before_jumps = jnp.full(1, jnp.inf)
+    before_jumps, has_ode = jnp.full(1, jnp.inf), is_smooth(system.optimiser)
     if breaks is not None and jumps is not None:
         # In float32, a late break can lie where the time no longer tells steps apart.
         is_resolved = 16 * epsilon() * breaks < source.step_length
@@ -122,7 +125,7 @@ def _in_turns(
         last = jnp.minimum(
             steps[-1], jnp.min(jnp.where(before_jumps < first, jnp.inf, before_jumps))
         )
-        last = jnp.maximum(first, last)
+        last = jnp.maximum(first, last) if has_ode else first
         t0, t1 = source.time_of(first), source.time_of(last)
         wanted = jnp.where(steps <= first, t0, jnp.where(steps > last, t1, times))
         solved = solve_ode(system, (y, met), t0, wanted, breaks, saves.record, method)

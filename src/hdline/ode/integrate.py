@@ -15,7 +15,7 @@ from hdline.ode.rodas import Rodas
 from hdline.ode.system import System
 from hdline.support.checks import Requirements, all_met
 from hdline.support.kernels import may_fuse, one_kernel
-from hdline.support.numerics import Scalar, ratio
+from hdline.support.numerics import Scalar, epsilon, ratio
 
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
@@ -78,6 +78,7 @@ def solve_ode(
     if stops is not None or steps_to is not None:
         control = diffrax.ClipStepSizeController(control, step_ts=steps_to, jump_ts=stops)
     first_step = _first_step(system, t0, times[-1], y) if grid is None else shortest
+    first_step = jnp.maximum(first_step, 0 if grid is None else 8 * epsilon() * t0)
     adjoint = method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(_rates if method.solver is None or lag is None else _interpolating_slope),

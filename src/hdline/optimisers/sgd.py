@@ -5,6 +5,7 @@ from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from hdline.optimisers.averages import AbstractAverage, TailAverage
@@ -104,7 +105,7 @@ class SGD(AbstractOptimiser):
     def _averages_everything(self) -> bool:
         if not isinstance(self.average, TailAverage):
             return False
-        return is_traced(self.average) or not self.average.start_step.any()
+        return is_traced(self.average) or not np.asarray(self.average.start_step).any()
 
 
 @final

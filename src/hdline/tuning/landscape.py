@@ -20,8 +20,8 @@ from hdline.results import Status, steps_at
 from hdline.support.checks import as_floats
 from hdline.support.kernels import fusing, map_wanted, on_cpu, program
 from hdline.support.numerics import Scalar
+from hdline.tuning.fields import Field, with_values
 from hdline.tuning.objectives import AbstractObjective
-from hdline.tuning.space import Field, with_values
 
 _SEARCH_RTOL = 1e-5
 _MOST_IN_FORWARD_MODE = 4

@@ -12,6 +12,7 @@ from hdline.problems import AnyProblem
 from hdline.results import Curve, steps_at
 from hdline.support.checks import POSITIVE, as_floats, check_scalar
 from hdline.support.numerics import is_traced
+from hdline.tuning.fields import Bounds
 from hdline.tuning.objectives import (
     AbstractObjective,
     FinalRisk,
@@ -21,7 +22,6 @@ from hdline.tuning.objectives import (
     TimeToTarget,
 )
 from hdline.tuning.result import Tuned
-from hdline.tuning.space import Bounds
 from hdline.tuning.tuner import Tuner
 
 Objective = (

@@ -19,6 +19,7 @@ from hdline.problems.data.source import TableSource
 from hdline.results import Curve, Status
 from hdline.support.checks import as_floats
 from hdline.support.numerics import is_double
+from hdline.tuning.fields import Bounds, free_fields, with_most_momentum, with_values
 from hdline.tuning.landscape import Landscape
 from hdline.tuning.objectives import (
     AbstractObjective,
@@ -29,14 +30,7 @@ from hdline.tuning.objectives import (
 )
 from hdline.tuning.result import Tuned, good_ranges
 from hdline.tuning.search import STARTS, search
-from hdline.tuning.space import (
-    Bounds,
-    Space,
-    free_fields,
-    scales_of,
-    with_most_momentum,
-    with_values,
-)
+from hdline.tuning.space import Space, scales_of
 
 _CANDIDATES_PER_FIELD = 24
 _ON_BOUND = 1e-3
