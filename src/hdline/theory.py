@@ -154,7 +154,7 @@ def adagrad_limit(problem: AnyProblem, rule: AdaGradNorm) -> Scalar:
     level = start - jnp.log(start) + distance_sq / (2 * rule.eta**2)
     # The root above 1 of v − ln v = level. Lambert's W would underflow at exp(−level).
     v = jax.lax.fori_loop(0, 60, lambda _, v: v * ratio(level + jnp.log(v) - 1, v - 1), 2 * level)
-    final = jnp.where((distance_sq > 0) & (rule.eta > 0), ratio(2, mean * v), rule.eta / rule.b)
+    final = jnp.where((distance_sq > 0) & (rule.eta > 0), ratio(2.0, mean * v), rule.eta / rule.b)
     return jnp.where(distance_sq < jnp.inf, final, 0)
 
 

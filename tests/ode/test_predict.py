@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hdline as hd
+from hdline.dynamics.inputs import compressed_source
 from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem, rounding
 
 pytestmark = pytest.mark.brief_runs
@@ -62,6 +63,14 @@ def test_bad_members_of_a_batch_leave_the_others_alone(limit):
     assert np.all(curves.risk[1, 2:] == np.inf)
     assert np.all(np.isnan(curves.risk[2:4]))
     assert curves.message.startswith("1 ok; 2 diverged")
+
+
+def test_a_problem_and_its_limit_never_share_a_program():
+    problem = random_problem(100)
+    finite, limit = (
+        jax.tree.structure(compressed_source(p, RULE, 1)) for p in (problem, problem.limit())
+    )
+    assert finite != limit
 
 
 @pytest.mark.parametrize("batch", [1, 50])

@@ -82,7 +82,7 @@ def threshold(source: AbstractSource, optimiser: AbstractOptimiser) -> Scalar:
     mean = jnp.sum(source.modes.weights * lam)
     own = 0 if source.is_limit else (source.step_length + 1 / source.dimension) * jnp.max(lam)
     # Plain SGD's threshold is between one and two times this.
-    scale = jax.lax.stop_gradient(ratio(2, mean + own))
+    scale = ratio(2.0, jax.lax.stop_gradient(mean + own))
 
     def excess(
         log_multiple: Scalar, args: tuple[AbstractSource, AbstractOptimiser, Scalar]

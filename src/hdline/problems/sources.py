@@ -60,9 +60,12 @@ class AbstractSource(abc.ABC):
     square_unit: Scalar | float = 1.0
     start: Gaussian | None = None
     requirements: Requirements = field(default_factory=dict)
+    is_limit: bool = field(default=False, metadata={"static": True})
+    """Whether steps are infinitely short, so that there are no terms in 1/d.
 
-    is_limit: ClassVar[bool] = False
-    """Whether steps are infinitely short, so that there are no terms in 1/d."""
+    It is a field because JAX 0.10 ignores a dataclass's type when it looks for a compiled program.
+    """
+
     shared_sums: ClassVar[frozenset[tuple[Kind, int]]] = frozenset()
     """The sums over modes that the noise reads, beyond those that the loss reads."""
 
@@ -158,7 +161,7 @@ class AbstractSource(abc.ABC):
 class LimitSource(AbstractSource):
     """The paper's limit d → ∞, where a mode's noise does not depend on its own error."""
 
-    is_limit: ClassVar[bool] = True
+    is_limit: bool = field(default=True, metadata={"static": True})
 
     def noise(self, obs: Observables, error: ErrorMoments) -> PerMode:
         return _isotropic_noise(self, obs)
