@@ -126,6 +126,10 @@ def _steady(problem: AnyProblem, rule: AnyRule, averaged: bool) -> AbstractOptim
             f"This {type(rule).__name__}'s update changes from step to step, so it has neither a "
             "threshold nor a stationary risk. Use predict."
         )
+    message = (
+        f"{type(rule).__name__} never forgets its start, so this law does not hold. Use predict."
+    )
+    enforce({message: stability.has_threshold(optimiser)})
     return optimiser.limit(has_steps=problem.d is not None) if problem.is_limit else optimiser
 
 

@@ -43,6 +43,20 @@ def lookahead(rate):
     return Literal(update, (1, 1))
 
 
+class Tethered(hd.AbstractOptimiser):
+    """Weight decay towards the start."""
+
+    def init(self, x):
+        return x
+
+    def update(self, x, start, gradient, learning_rate, step):
+        return -learning_rate * (gradient + 0.1 * (x - start)), 0 * start
+
+
+def tethered(rate):
+    return Literal(lambda z, g, k: (z[0] - rate * (g + 0.1 * (z[0] - z[1])), z[1]), (1, 1))
+
+
 def of_gradient(function):
     """The optimiser that steps against `function(gradient, step)`."""
 

@@ -109,6 +109,7 @@ CASES = {
         literal.sgd(lambda k: (0.1 if k < 3000 else 0.01) * 64 / 40, 0.9),
     ),
     "schedule-free": (hd.ScheduleFree(0.8, 0.95), literal.schedule_free(0.8, 0.95)),
+    "schedule-free, m = 0.999": (hd.ScheduleFree(0.05, 0.999), literal.schedule_free(0.05, 0.999)),
     "weight decay alone": (hd.SGD(0.5, weight_decay=1e-3), literal.sgd(0.5, decay=1e-3)),
     "a tail average": (
         hd.SGD(0.5, average=hd.TailAverage(3000)),
@@ -119,6 +120,7 @@ CASES = {
         literal.sgd(0.05, 0.9, True, 1e-3, lambda k: 0.002),
     ),
     "a user's": (own.TwoPoint(0.05, 0.95), own.two_point(0.05, 0.95)),
+    "a user's with a constant buffer": (own.Tethered(0.05), own.tethered(0.05)),
     "a user's with rare events": (own.Lookahead(0.05), own.lookahead(0.05)),
 }
 
@@ -158,6 +160,53 @@ def test_compression_keeps_the_ringing(optimiser, batch):
         for flag in (True, False)
     )
     np.testing.assert_allclose(*risks, rtol=1e-3)
+
+
+@SLOW
+@pytest.mark.parametrize("optimiser", [hd.Dana(0.005, 0.001, 2.0), hd.ScheduleFree(1.0, 0.99)])
+def test_compression_where_every_mode_rings(optimiser):
+    problem = random_problem(eigenvalues=np.linspace(0.1, 1, 1500))
+    few, every = (
+        hd.predict(
+            problem, optimiser, steps=up_to(3000), batch_size=1024, compress=flag
+        ).excess_risk
+        for flag in (True, False)
+    )
+    resolved = every > DEPTH * every[0]
+    np.testing.assert_allclose(few[resolved], every[resolved], rtol=1e-3)
+
+
+@THOROUGH
+@pytest.mark.brief_runs
+@pytest.mark.parametrize("limit", [False, pytest.param(True, marks=SLOW)])
+def test_an_average_that_starts_late_is_as_one_that_starts_early(limit):
+    # By step 3,000 the iterate is stationary, so only the steps since the start matter.
+    problem, since = narrow(0.3), np.array([10, 100, 1e3, 1e4, 1e6])
+    early, late = (
+        hd.predict(
+            problem.limit() if limit else problem,
+            hd.SGD(0.01, average=hd.TailAverage(start)),
+            steps=start + since,
+        ).excess_risk
+        for start in (3000, by_precision(1e9, 1e6))
+    )
+    np.testing.assert_allclose(late, early, rtol=3e-3)
+
+
+@THOROUGH
+@pytest.mark.brief_runs
+def test_weight_decay_may_carry_the_error_far_above_its_start():
+    teacher = np.ones(40)
+    problem = hd.Problem(hd.LeastSquares(), teacher, teacher, teacher * (1 + 2.0**-22))
+    reference = literal.sgd(0.01, decay=0.3)
+    assert_is_exact(hd.SGD(0.01, weight_decay=0.3), reference, problem, 1, up_to(1000))
+
+
+def test_a_feature_that_is_off_stays_off_under_jit_and_vmap():
+    seen = []
+    optimisers = hd.SGD(jnp.array([0.1, 0.2]), jnp.array([0.5, 0.9]))
+    jax.jit(jax.vmap(lambda o: seen.append((o.decays_weights, o.momentum.shape))))(optimisers)
+    assert seen == [(False, ())]
 
 
 def pairs():
@@ -225,6 +274,16 @@ def test_a_uniform_average_reaches_the_statistical_limit():
     optimiser = hd.SGD(hd.Constant(0.01), average=hd.TailAverage())
     curve = hd.predict(hd.problems.isotropic(teacher_norm=0, noise_std=0.5), optimiser, [1e6])
     assert curve.excess_risk[0] == pytest.approx(0.25 / 2e6 / (1 - 0.01 / 2), rel=2e-3)
+
+
+@THOROUGH
+@pytest.mark.brief_runs
+def test_a_uniform_average_is_right_from_the_start_in_the_limit():
+    # With so small a step size the noise is negligible, and the error is exp(−γt).
+    decays = np.array([1e-2, 0.1, 1, 3])
+    optimiser = hd.SGD(hd.Constant(1e-5), average=hd.TailAverage())
+    curve = hd.predict(hd.problems.isotropic(), optimiser, decays / 1e-5)
+    np.testing.assert_allclose(curve.excess_risk, (np.expm1(-decays) / decays) ** 2 / 2, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

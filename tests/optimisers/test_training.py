@@ -135,8 +135,32 @@ def test_every_path_has_the_law_of_literal_training(name, repeats, batch):
 
 def test_an_update_that_depends_on_the_coordinates_is_never_run_in_other_ones():
     problem = hd.Problem.from_covariance(hd.LeastSquares(), [[2.0, 1], [1, 2]], [1.0, 0])
-    with pytest.raises(ValueError, match="depends on the model's coordinates"):
-        hd.simulate(problem, PEERS["a user's sign descent"][0], steps=[1], key=KEY)
+
+    def run(optimiser):
+        return hd.simulate(problem, optimiser, steps=[1], key=KEY)
+
+    for function in (run, jax.jit(run)):
+        with pytest.raises(ValueError, match="depends on the model's coordinates"):
+            function(PEERS["a user's sign descent"][0])
+
+
+@pytest.mark.thorough
+@pytest.mark.brief_runs
+@pytest.mark.parametrize("is_table", [False, True])
+def test_an_update_that_is_not_linear_has_no_threshold(is_table):
+    rows = np.random.default_rng(0).standard_normal((50, 20))
+    problem = hd.DataProblem(rows, rows[:, 0]) if is_table else random_problem(20)
+    normalised = own.of_gradient(own.NOT_LINEAR["normalised"])(5.0)
+    runs = hd.simulate(problem, normalised, steps=[0, 200], key=KEY)
+    assert runs.ok.all()
+    assert runs.risk[0, 1] > runs.risk[0, 0]
+
+
+def test_the_average_is_found_inside_a_chain():
+    optimiser = hd.SGD(0.5, average=hd.Ema(0.5))
+    chain = optax.chain(optax.clip(1.0), hd.to_optax(optimiser))
+    params, state = trained(chain, jnp.full(2, 4.0), lambda x: x, 1)
+    np.testing.assert_allclose(hd.reported_params(optimiser, state, params), 3.75)
 
 
 @pytest.mark.thorough

@@ -1,11 +1,16 @@
 """How one eigenvector's mean and second moments change. Every array has an entry for each mode.
 
-Along an eigenvector, an optimiser keeps a few numbers w: first the error E = X − cX* at which the
-gradient is taken, and then its buffers, with positions measured from cX* too. A step lasts Δ:
+Along an eigenvector of eigenvalue λ, an optimiser keeps a few numbers z: the weight at which the
+gradient is taken, and then its buffers. The optimum there is cX*, a multiple of the teacher, where
+c is 1 for most losses. We follow w = z − anchor·cX*. The `anchor` has a 1 for a buffer that is a
+position and a 0 for one that is a velocity, so the first entry of w is the error E.
 
-    w ← w + Δ·(memory·z + kick·ḡ),    where z = w + anchor·cX* holds the true values
+The update is linear, with the coefficients `matrix` and `kick`. In a step, which lasts Δ,
 
-The gradient ḡ has the mean λ(αE + βX*), and Δ times its variance is the mode's `noise`. So
+    w ← w + Δ·(matrix·z + kick·ḡ)
+
+The gradient ḡ has the mean λ(αE + βX*). The loss gives α and β, which are 1 and 0 for least
+squares. Δ times the gradient's variance is the mode's `noise`. Collecting terms,
 
     w ← w + Δ·v + Δ·kick·(the gradient's random part),    where v = pull·w + push
 
@@ -72,7 +77,7 @@ def push_of(
     if teacher_gradient is not None:
         causes.append([kick * teacher_gradient for kick in update.kick])
     if optimum is not None:
-        causes.append([inner(row, optimum) for row in update.memory])
+        causes.append([inner(row, optimum) for row in update.matrix])
     return [_total(parts) for parts in zip(*causes, strict=True)] or None
 
 
@@ -90,12 +95,13 @@ def second_moment_rate(
     full = [[entry[min(i, j), max(i, j)] for j in range(size)] for i in range(size)]
 
     vw = [[inner(pull[i], full[j]) for j in range(size)] for i in range(size)]
-    vv = {(i, j): inner(vw[i], pull[j]) for i, j in entry}
     if push is not None:
         assert mean is not None
-        v = motion.velocity(mean)
         vw = [[vw[i][j] + push[i] * mean[j] for j in range(size)] for i in range(size)]
-        vv = {(i, j): inner(vw[i], pull[j]) + v[i] * push[j] for i, j in entry}
+    vv = {(i, j): inner(vw[i], pull[j]) for i, j in entry}
+    if push is not None and mean is not None:
+        v = motion.velocity(mean)
+        vv = {(i, j): value + v[i] * push[j] for (i, j), value in vv.items()}
 
     def rate(i: int, j: int) -> PerMode:
         # With the noise multiplied first, a zero noise gives zero even if kick² would overflow.

@@ -12,7 +12,7 @@ from hdline.dynamics import stability
 from hdline.optimisers import AbstractOptimiser, AnyRule, as_optimiser
 from hdline.optimisers.base import LONGEST_RINGING
 from hdline.problems import AnyProblem, DataProblem, Problem
-from hdline.problems.compression import Memory
+from hdline.problems.compression import RingingBound
 from hdline.problems.compression import compress as compress_modes
 from hdline.problems.data.source import TableSource
 from hdline.problems.data.threshold import threshold_with_memory
@@ -131,14 +131,14 @@ def _choose_modes(
         return all_modes(problem)
     largest_batch = np.inf if is_traced(batch_size) else float(np.asarray(batch_size))
     large_batch = not problem.is_limit and largest_batch > 2
-    memory = _memory(rule, largest_batch) if has_memory(problem, rule) else None
+    ringing = _ringing_bound(rule, largest_batch) if has_memory(problem, rule) else None
     if compress and not statistics:
-        return cached(problem, compress_modes, large_batch, memory)
+        return cached(problem, compress_modes, large_batch, ringing)
     every = cached(problem, Modes.on_device)
     profiles = list(evaluate(statistics, every.eigenvalues).values())
     if not compress or is_traced(profiles):
         return every
-    return compress_modes(all_modes(problem), large_batch, memory, profiles)
+    return compress_modes(all_modes(problem), large_batch, ringing, profiles)
 
 
 def has_memory(problem: AnyProblem | AbstractSource, rule: AnyRule) -> bool:
@@ -146,7 +146,7 @@ def has_memory(problem: AnyProblem | AbstractSource, rule: AnyRule) -> bool:
     return isinstance(rule, AbstractOptimiser) and not (rule.is_plain or problem.is_limit)
 
 
-def _memory(rule: AnyRule, batch_size: float) -> Memory:
+def _ringing_bound(rule: AnyRule, batch_size: float) -> RingingBound:
     """Rounded up to powers of two, so that similar calls share their modes."""
     # In NumPy, known fields stay known under a caller's `jit`.
     rule = jax.tree.map(
@@ -154,7 +154,11 @@ def _memory(rule: AnyRule, batch_size: float) -> Memory:
     )
     steps = as_optimiser(rule).ringing_steps
     steps = LONGEST_RINGING if is_traced(steps) else float(np.max(np.asarray(steps)))
-    return Memory(*2 ** np.ceil(np.log2([steps, batch_size]))) if steps > 1 else Memory(0, 1)
+    return (
+        RingingBound(*2 ** np.ceil(np.log2([steps, batch_size])))
+        if steps > 1
+        else RingingBound(0, 1)
+    )
 
 
 def table_threshold(problem: DataProblem, rule: AnyRule, batch_size: ArrayLike) -> float:
@@ -174,8 +178,9 @@ def table_threshold(problem: DataProblem, rule: AnyRule, batch_size: ArrayLike) 
     optimiser, size = _first_of(jax.tree.unflatten(kind, fields)), int(np.asarray(batch_size))
 
     def search() -> float:
-        if not stability.has_threshold(optimiser):
-            return np.inf
+        with jax.ensure_compile_time_eval():
+            if not stability.has_threshold(optimiser):
+                return np.inf
         source = GaussianSource(**shared_fields(problem, Modes(*np.zeros((4, 0))), size))
 
         def coefficients(step_size: float) -> list[np.ndarray]:

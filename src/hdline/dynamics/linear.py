@@ -11,16 +11,16 @@ from hdline.optimisers import AbstractOptimiser
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import Requirements
 from hdline.support.internals import nested_jaxprs
-from hdline.support.numerics import Scalar, epsilon
+from hdline.support.numerics import Scalar, dot, epsilon, inverse, ratio
 
 
 class LinearUpdate(NamedTuple):
-    """One coordinate's weight and buffers z change at the rate memory·z + kick·ḡ per unit of t.
+    """One coordinate's weight and buffers z change at the rate matrix·z + kick·ḡ per unit of t.
 
     The gradient ḡ is in the source's units.
     """
 
-    memory: list[list[Scalar]]
+    matrix: list[list[Scalar]]
     kick: list[Scalar]
 
 
@@ -35,8 +35,8 @@ def linear_update(
         return [change * (1 / length) for change in changes]
 
     *columns, kick = (response(*unit) for unit in _units(len(anchor_of(optimiser)) + 1))
-    memory = [list(row) for row in zip(*columns, strict=True)]
-    return LinearUpdate(memory, [entry * source.eigenvalue_unit for entry in kick])
+    matrix = [list(row) for row in zip(*columns, strict=True)]
+    return LinearUpdate(matrix, [entry * source.eigenvalue_unit for entry in kick])
 
 
 def anchor_of(optimiser: AbstractOptimiser) -> list[Scalar]:
@@ -68,6 +68,16 @@ def is_smooth(optimiser: AbstractOptimiser) -> bool:
     # Comparisons give booleans, and counts and indices are integers.
     is_continuous = all(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in outputs)
     return is_continuous and not names & {"rem", "floor", "ceil", "round", "sign"}
+
+
+def conserves_something(optimiser: AbstractOptimiser) -> Array | bool:
+    """Whether some mix of the weight and buffers never changes, such as a copy of the start."""
+    if optimiser.is_known_linear:
+        return False
+    units, rate = _units(len(anchor_of(optimiser)) + 1), jnp.asarray(0.3)
+    rows = jnp.asarray([optimiser.changes(unit[:-1], unit[-1], rate, rate) for unit in units]).T
+    rows = ratio(rows, jnp.linalg.norm(rows, axis=1, keepdims=True))
+    return ~jnp.all(inverse(dot(rows, rows.T))[1] > 100 * epsilon())
 
 
 def _units(size: int) -> list[list[Scalar]]:

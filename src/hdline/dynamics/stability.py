@@ -24,12 +24,21 @@ from hdline.dynamics.equations import (
     second_moment_rate,
     square_shares,
 )
-from hdline.dynamics.linear import LinearUpdate, anchor_of, linear_update, reported_shares
+from hdline.dynamics.linear import (
+    LinearUpdate,
+    anchor_of,
+    conserves_something,
+    linear_update,
+    linearity,
+    reported_shares,
+)
 from hdline.losses import LeastSquares
 from hdline.optimisers import AbstractOptimiser
 from hdline.problems.data.source import TableSource
 from hdline.problems.observables import Observables
 from hdline.problems.sources import AbstractSource, PerMode
+from hdline.rules.base import blow_up_factor, is_adaptive
+from hdline.support.checks import all_met
 from hdline.support.numerics import Scalar, combine, epsilon, inverse, ratio
 
 
@@ -125,9 +134,26 @@ def stationary_risk(
     )
 
 
-def has_threshold(optimiser: AbstractOptimiser) -> bool:
-    """Whether the update is the same at every step, so that one step size marks the edge."""
-    return not optimiser.without_average.reads("step")
+@eqx.filter_jit
+def has_threshold(optimiser: AbstractOptimiser) -> Array | bool:
+    """Whether one step size marks the edge of stability. It is a plain False where that is clear.
+
+    The update must be linear, be the same at every step, and forget where it started.
+    """
+    optimiser = optimiser.without_average
+    linear = linearity(optimiser)
+    if optimiser.reads("step") or any(met is False for met in linear.values()):
+        return False
+    return all_met(linear) & ~jnp.asarray(conserves_something(optimiser))
+
+
+def blow_up_level(source: AbstractSource, optimiser: AbstractOptimiser) -> Scalar | float:
+    """The value of Σ λ_i E_i² that counts as a blow-up, in a rescaled source's units.
+
+    The error starts at about 1. Weight decay can take it as far as the teacher's own size.
+    """
+    factor = blow_up_factor(is_adaptive(optimiser.rule, source))
+    return factor + 1e6 * source.fixed_sum("ss", 1) if optimiser.decays_weights else factor
 
 
 def constant_step_size(source: AbstractSource, optimiser: AbstractOptimiser) -> Scalar:
@@ -141,7 +167,8 @@ def must_diverge(
 ) -> Bool[Array, ""]:
     """Whether training is known to diverge, however slowly, at its own constant γ or this one."""
     is_constant = optimiser.has_constant_rate or step_size is not None
-    if not (is_constant and isinstance(source.loss, LeastSquares) and has_threshold(optimiser)):
+    applies = is_constant and isinstance(source.loss, LeastSquares) and has_threshold(optimiser)
+    if applies is False:
         return jnp.asarray(False)
     step_size = constant_step_size(source, optimiser) if step_size is None else step_size
     if isinstance(source, TableSource):
@@ -150,7 +177,7 @@ def must_diverge(
         is_above = noise_gain(source, optimiser, step_size) > 1 + 100 * epsilon()
     lam, _, error, teacher = source.modes
     is_displaced = (error != 0) | (optimiser.decays_weights & (teacher != 0))
-    return is_above & (jnp.any(is_displaced & (lam > 0)) | (source.noise_std > 0))
+    return applies & is_above & (jnp.any(is_displaced & (lam > 0)) | (source.noise_std > 0))
 
 
 @eqx.filter_jit
@@ -158,5 +185,5 @@ def step_coefficients(
     source: AbstractSource, optimiser: AbstractOptimiser, step_size: ArrayLike
 ) -> tuple[Float[Array, "size size"], Float[Array, " size"]]:
     """A and b, where one step adds A·z + b·ḡ to a coordinate's weight and buffers z."""
-    memory, kick = linear_update(optimiser, source, jnp.asarray(step_size), jnp.zeros(()))
-    return source.step_length * jnp.asarray(memory), source.step_length * jnp.asarray(kick)
+    matrix, kick = linear_update(optimiser, source, jnp.asarray(step_size), jnp.zeros(()))
+    return source.step_length * jnp.asarray(matrix), source.step_length * jnp.asarray(kick)

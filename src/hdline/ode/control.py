@@ -105,14 +105,23 @@ def _relative_error(system: System, y0: State, y1: State, estimates: State) -> S
     """The largest relative error in any summary, with no credit for cancellation between modes."""
     estimates = jax.tree.map(lambda each, y: each.reshape(-1, *y.shape), estimates, y0)
     source, layout = system.source, system.layout
-    adder = jax.tree.map(jnp.abs, layout.adder)
-    size = jax.tree.map(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), y0, y1)
-    error = jax.tree.map(lambda each: functools.reduce(jnp.maximum, jnp.abs(each)), estimates)
-    sizes, errors = (adder.with_true_sums(y).summary for y in (size, error))
+    adder = layout.adder
+
+    def largest_sums(states: State) -> Summary:
+        """For each entry of the summary, with each mode at its largest in a stack of states."""
+        sums = 0
+        for key, weights in adder.weights.items():
+            each = jax.vmap(lambda moments, key=key: adder.at(moments, *key))(states.moments)
+            sums += dot(jnp.abs(weights), functools.reduce(jnp.maximum, jnp.abs(each)))
+        rest = functools.reduce(jnp.maximum, jnp.abs(states.summary[:, len(layout.sums) :]))
+        return jnp.concatenate([jnp.asarray(sums), rest])
+
+    ends = jax.tree.map(lambda a, b: jnp.stack([a, b]), y0, y1)
+    sizes, errors = largest_sums(ends), largest_sums(estimates)
     # A cross term can pass through zero, so it is measured against its Cauchy–Schwarz bound.
     for i, (kind, power, is_reported) in enumerate(layout.sums):
         if kind == "es":
-            square = adder.at(size.moments, "square", is_reported)
+            square = jnp.maximum(*(adder.at(y.moments, "square", is_reported) for y in (y0, y1)))
             length = root(dot(source.modes.eigenvalues**power, square))
             sizes = sizes.at[i].set(length * root(layout.fixed[Sum("ss", power)]))
     negligible, risk = 1e-3 * source.loss.resolution, layout.value(sizes, RISK)

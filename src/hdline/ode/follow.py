@@ -60,6 +60,7 @@ def follow(
         path, y, met = Path(solved.records, times, None, 0 * times), solved.y, solved.met
         return path, y, {**met, **listed}
 
+    # These are zeros, but carry the gradient in the save times past the rounding to whole steps.
     delays = times - jax.lax.stop_gradient(times)
     steps = jax.lax.stop_gradient(steps_at(times, source.d, source.batch_size))
     jumps = None if breaks is None else jumps_among(breaks, system, y)
@@ -107,6 +108,7 @@ def _in_turns(
     it would need a short step, as it does while the risk rings, and just before each jump.
     """
     source, steps = system.source, saves.steps
+    # The solver stops at each of the `breaks`. Those that are `jumps` are crossed by exact steps.
     before_jumps, has_ode = jnp.full(1, jnp.inf), is_smooth(system.optimiser)
     if breaks is not None and jumps is not None:
         # In float32, a late break can lie where the time no longer tells steps apart.

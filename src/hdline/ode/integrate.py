@@ -77,8 +77,11 @@ def solve_ode(
     control: Any = controller(grid, shortest)
     if stops is not None or steps_to is not None:
         control = diffrax.ClipStepSizeController(control, step_ts=steps_to, jump_ts=stops)
-    first_step = _first_step(system, t0, times[-1], y) if grid is None else shortest
-    first_step = jnp.maximum(first_step, 0 if grid is None else 8 * epsilon() * t0)
+    first_step = _first_step(system, t0, times[-1], y)
+    if grid is not None:
+        first_step = jnp.maximum(shortest, 8 * epsilon() * t0)
+    elif system.optimiser.reads("step"):  # A weight such as 1/step changes fastest at the start.
+        first_step = jnp.minimum(first_step, system.source.update_length)
     adjoint = method.adjoint or diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(_rates if method.solver is None or lag is None else _interpolating_slope),

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from hdline.dynamics.equations import square_shares
 from hdline.dynamics.linear import anchor_of, reported_shares
 from hdline.optimisers import AbstractOptimiser
+from hdline.problems.data.source import TableSource
 from hdline.problems.observables import Kind, Observables
 from hdline.problems.sources import AbstractSource, PerMode
 from hdline.rules import AbstractRule
@@ -54,7 +55,10 @@ class Rates(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """One of the `Sums`, at the point where gradients are taken or at the one that is reported."""
+    """One of the sums that `problems/observables.py` lists.
+
+    It is at the point where gradients are taken, unless it is at the one that is reported.
+    """
 
     kind: Kind
     power: int
@@ -106,6 +110,8 @@ class Layout(eqx.Module):
     moments: tuple[str, ...] = eqx.field(static=True)
     clock_size: int = eqx.field(static=True)
     has_peak: bool = eqx.field(static=True)
+    is_on_table: bool = eqx.field(static=True)
+    """A curve on a table is judged by its highest step size, so the state then keeps that."""
 
     def __init__(
         self,
@@ -147,6 +153,7 @@ class Layout(eqx.Module):
 
         self.initial_accumulators = jax.lax.stop_gradient(rule.init())
         self.clock_size = len(anchor_of(optimiser)) if ("clock", 0) in read else 0
+        self.is_on_table = isinstance(source, TableSource)
         anywhere = Observables(source, lambda kind, power: jnp.ones(()), jnp.ones(()))
         self.has_peak = rule.watch(rule.init(), anywhere) is not None
 
@@ -170,8 +177,7 @@ class Layout(eqx.Module):
     def state_of(self, parts: Rates) -> State:
         """Sums are linear in the moments, so this serves for values and for rates."""
         summary = jnp.concatenate([self.adder.sums(parts.moments), parts.rest])
-        # The sources that have a clock are those whose trust depends on the highest step size.
-        return State(parts.moments, summary, jnp.zeros(()) if self.clock_size else None)
+        return State(parts.moments, summary, jnp.zeros(()) if self.is_on_table else None)
 
     def value(self, summary: Summary, key: Sum) -> Scalar:
         return summary[self.sums.index(key)]

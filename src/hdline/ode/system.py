@@ -16,6 +16,7 @@ from hdline.dynamics.equations import (
 )
 from hdline.dynamics.inputs import has_memory
 from hdline.dynamics.linear import anchor_of, linear_update
+from hdline.dynamics.stability import blow_up_level
 from hdline.ode import floor
 from hdline.ode.layout import LIVE, MEANS, RISK, Layout, Moments, Probe, Rates, State, Summary
 from hdline.optimisers import AbstractOptimiser
@@ -23,7 +24,6 @@ from hdline.problems.observables import Observables, Sums
 from hdline.problems.sources import AbstractSource, ErrorMoments, PerMode
 from hdline.rules.base import (
     Decision,
-    blow_up_factor,
     decide,
     is_adaptive,
     is_at_peak,
@@ -40,6 +40,7 @@ class System(eqx.Module):
     optimiser: AbstractOptimiser
     layout: Layout
     floor: Scalar
+    blow_up_level: Scalar
     is_adaptive: bool = eqx.field(static=True)
     is_interpolating: bool = eqx.field(static=True)
     """Whether the ODE passes through the discrete steps, to second order. See `ode/rodas.py`.
@@ -58,6 +59,7 @@ class System(eqx.Module):
         self.source, self.optimiser, self.floor = source, optimiser, floor.floor_of(source)
         self.layout = Layout(source, optimiser, with_means, probe)
         self.is_adaptive = is_adaptive(optimiser.rule, source)
+        self.blow_up_level = jnp.asarray(blow_up_level(source, optimiser), float)
         self.is_interpolating = has_memory(source, optimiser)
 
     def initial_state(self) -> State:
@@ -163,7 +165,7 @@ class System(eqx.Module):
         return requirements_of(self.optimiser.rule, obs, self.step_size(t, summary))
 
     def has_blown_up(self, summary: Summary) -> Bool[Array, ""]:
-        return self.layout.value(summary, RISK) > blow_up_factor(self.is_adaptive)
+        return self.layout.value(summary, RISK) > self.blow_up_level
 
     def settled(self, y: State, step_size: Scalar) -> State:
         """The state after a step that ended at this γ, rid of rounding in its carried sums."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
+from hdline.dynamics.linear import conserves_something
 from hdline.dynamics.stability import must_diverge, noise_gain
 from hdline.losses import LeastSquares
 from hdline.ode.layout import Sum, Summary
@@ -118,6 +119,8 @@ def on_rows(
         if optimiser.is_plain:
             return scaled > source.threshold
         estimate = noise_gain(source, optimiser, scaled, last_step) > jnp.minimum(evenness, 1)
+        as_plain = scaled * optimiser.amplification > source.plain_threshold
+        estimate = jnp.where(conserves_something(optimiser), as_plain, estimate)
         return jnp.where(source.threshold < jnp.inf, scaled > source.threshold, estimate)
 
     share = jnp.where((rank >= 10) & (evenness >= 0.8), SAFE_SHARE, 0.5)

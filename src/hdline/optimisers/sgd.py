@@ -78,8 +78,11 @@ class SGD(AbstractOptimiser):
         breaks = super().breaks(horizon, source)
         if not isinstance(self.average, TailAverage) or source.d is None:
             return breaks
-        start = source.time_of(self.average.start_step)[None]
-        return start if breaks is None else jnp.append(breaks, start)
+        # The weight falls as 1/(steps since the start). One long solver step would miss all of
+        # that fall, so the solver stops at growing distances from the start.
+        since = jnp.append(0, 8.0 ** jnp.arange(18))
+        own = source.time_of(self.average.start_step + since)
+        return own if breaks is None else jnp.append(breaks, own)
 
     @property
     def is_plain(self) -> bool:

@@ -39,10 +39,6 @@ class Dana(AbstractOptimiser):
         momentum_rate = self.momentum_rate * (1 + step) ** -self.exponent
         return -learning_rate * gradient - momentum_rate * (buffers + change), change
 
-    @property
-    def ringing_steps(self) -> Scalar | float:
-        return 0.0
-
 
 @final
 class ScheduleFree(AbstractOptimiser):
@@ -62,26 +58,18 @@ class ScheduleFree(AbstractOptimiser):
     is_known_linear: ClassVar[bool] = True
 
     def init(self, x: Array) -> Buffers:
-        return x
+        """The buffer is z − x̄. Keeping x̄ itself would lose that small difference in float32."""
+        return jnp.zeros_like(x)
 
     def update(
         self, x: Array, buffers: Buffers, gradient: Array, learning_rate: Scalar, step: Scalar
     ) -> tuple[Array, Buffers]:
-        # The buffer is x̄. There is no need to keep z, since x and x̄ determine it.
-        z_change, z_minus_mean = -learning_rate * gradient, (x - buffers) / (1 - self.momentum)
-        mean_change = (z_minus_mean + z_change) / (step + 1)
-        return (1 - self.momentum) * z_change + self.momentum * mean_change, mean_change
+        z_change = -learning_rate * gradient
+        mean_change = (buffers + z_change) / (step + 1)
+        return (1 - self.momentum) * z_change + self.momentum * mean_change, z_change - mean_change
 
     def reported(self, x: Array, buffers: Buffers) -> Array:
-        return buffers
+        return x - (1 - self.momentum) * buffers
 
     def limit(self, has_steps: bool) -> AbstractOptimiser:
         return self
-
-    @property
-    def decays_weights(self) -> bool:
-        return False
-
-    @property
-    def ringing_steps(self) -> Scalar | float:
-        return 0.0

@@ -132,14 +132,17 @@ def to_optax(
     return optax.GradientTransformation(init, update)
 
 
-def reported_params(rule: AnyRule, state: TrainingState, params: Params) -> Params:
+def reported_params(rule: AnyRule, state: optax.OptState, params: Params) -> Params:
     """The parameters to evaluate in a loop that runs `to_optax(rule)`: any averaged ones."""
-    optimiser = as_optimiser(rule)
+    parts = jax.tree.leaves(state, lambda part: isinstance(part, TrainingState))
+    optimiser, own = as_optimiser(rule), [part for part in parts if isinstance(part, TrainingState)]
+    if len(own) != 1:
+        raise ValueError(f"state must hold one state of to_optax's, but it holds {len(own)}.")
 
     def reported(x: Array, *buffers: Array) -> Array:
         return optimiser.reported_vector([_wide(x), *buffers]).astype(jnp.result_type(x))
 
-    return jax.tree.map(reported, params, *state.buffers)
+    return jax.tree.map(reported, params, *own[0].buffers)
 
 
 def _wide(x: Array) -> Array:

@@ -31,7 +31,7 @@ _MEMORY_TOLERANCE, _RINGING_TOLERANCE = 2e-5, 1e-4
 """Optimisers with memory are predicted to fewer digits, and each of their modes costs more."""
 
 
-class Memory(NamedTuple):
+class RingingBound(NamedTuple):
     """Upper bounds on momentum's 1/(1 − m) and on B. They bound any stable run's ringing."""
 
     steps: float
@@ -41,27 +41,29 @@ class Memory(NamedTuple):
 def compress(
     modes: Modes,
     large_batch: bool,
-    memory: Memory | None = None,
+    ringing: RingingBound | None = None,
     profiles: Sequence[np.ndarray] = (),
 ) -> Modes:
     """Modes with the same dynamics, padded to one of a few sizes so that programs are shared.
 
     Near the threshold of a large batch the top modes are the slowest, so `large_batch` resolves
-    that end as finely as the bottom. `memory` is None for plain SGD and in the limit. `profiles`
+    that end as finely as the bottom. `ringing` is None for plain SGD and in the limit. `profiles`
     are functions of λ, given at each mode, that will be summed against the result. Panels are cut
     until those are smooth on each.
     """
     modes, firsts, order = sort(modes)
     along, across = merge(modes, firsts)
     profiles = [profile[order[firsts]] for profile in profiles]
-    tolerance = _TOLERANCE if memory is None else _MEMORY_TOLERANCE
-    edges = _cut(along, across, large_batch, tolerance, _largest_stiffness(modes, memory), profiles)
+    tolerance = _TOLERANCE if ringing is None else _MEMORY_TOLERANCE
+    edges = _cut(
+        along, across, large_batch, tolerance, _largest_stiffness(modes, ringing), profiles
+    )
     parts = []
     for first, last in itertools.pairwise(edges):
         rest = across.take(slice(first, last))
         panel = join([along.take(slice(first, last)), rest.take(rest.teacher != 0)])
         parts.append(panel if last - first <= _SPARSE else _gauss_modes(panel))
-    return pad(join(parts), USUAL_SIZE if memory is None else USUAL_SIZE // 2).on_device()
+    return pad(join(parts), USUAL_SIZE if ringing is None else USUAL_SIZE // 2).on_device()
 
 
 def _gauss_modes(panel: Modes) -> Modes:
@@ -74,12 +76,12 @@ def _gauss_modes(panel: Modes) -> Modes:
     return Modes(nodes, amplitudes**2, error, teacher)
 
 
-def _largest_stiffness(modes: Modes, memory: Memory | None) -> float:
+def _largest_stiffness(modes: Modes, ringing: RingingBound | None) -> float:
     """The largest ηλ/(1 − m)² of a stable run. Both the noise and the top mode limit η."""
     lam = modes.eigenvalues
-    if memory is None or not lam.any():
+    if ringing is None or not lam.any():
         return 0.0
-    return min(2 * memory.batch_size * memory.steps * lam.max() / lam.sum(), 4 * memory.steps**2)
+    return min(2 * ringing.batch_size * ringing.steps * lam.max() / lam.sum(), 4 * ringing.steps**2)
 
 
 def _cut(

@@ -100,7 +100,8 @@ class AbstractSource(abc.ABC):
         """This source in its own units, with the error measured from the optimum cX*.
 
         The top eigenvalue is then one, and so is the initial squared error plus the gradient
-        noise. Products of several such numbers neither overflow nor underflow.
+        noise. Products of several such numbers neither overflow nor underflow. Only the modes are
+        rescaled: `noise_std` and `start` stay in the user's units, as a loss needs them.
         """
         lam, weights, error, teacher = self.modes
 

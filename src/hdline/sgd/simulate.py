@@ -24,7 +24,7 @@ from hdline.sgd.drivers import Plan, drive_from_host, drive_in_trace
 from hdline.sgd.gaussian import GaussianSampler
 from hdline.sgd.rows import RowSampler, rows_of
 from hdline.sgd.run import Stops
-from hdline.support.checks import MAX_SAVED_VALUES, all_met, as_argument, check_count, enforce
+from hdline.support.checks import MAX_SAVED_VALUES, as_argument, check_count, enforce
 from hdline.support.internals import is_outermost
 from hdline.support.numerics import is_double, is_traced
 
@@ -85,7 +85,7 @@ def plan_for(
     statistics: Statistics | None = None,
     settings: int | None = None,
 ) -> tuple[Plan, Any, Any]:
-    """The plan, the steps at which it saves, and whether a traced last step is within the limit."""
+    """The plan, the steps at which it saves, and whether traced inputs are within its limits."""
     if problem.d is None:
         raise ValueError("A continuous spectrum cannot be simulated: give the problem a finite d.")
     batch_size = check_count("batch_size", batch_size, MAX_BATCH_SIZE)
@@ -93,15 +93,15 @@ def plan_for(
     first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, rule) if settings else rule
     if isinstance(problem, DataProblem):
         _check_start(problem, first)
-        sampler = _row_sampler(problem, as_optimiser(rule), batch_size)
+        sampler, is_allowed = _row_sampler(problem, as_optimiser(rule), batch_size), True
     else:
-        sampler = _gaussian_sampler(problem, first, batch_size)
+        sampler, is_allowed = _gaussian_sampler(problem, first, batch_size)
     steps, limit = steps_at(times, problem.d, batch_size), float(_MAX_BLOCKS * sampler.block_length)
     enforce({f"The last time must be at most {limit:.1e} steps away.": steps[-1] < limit})
     stops = Stops(*(part.astype(np.int32) for part in divmod(steps, sampler.block_length)))
     profiles = evaluate(statistics, sampler.source.modes.eigenvalues)
     plan = Plan(sampler, profiles, rule, as_threefry(key), stops, settings)
-    return plan, steps, steps[-1] < limit
+    return plan, steps, (steps[-1] < limit) & is_allowed
 
 
 def _check_start(problem: DataProblem, rule: AnyRule) -> None:
@@ -125,21 +125,25 @@ def _row_sampler(problem: DataProblem, optimiser: AbstractOptimiser, batch_size:
     return RowSampler(source, batch_size, rows_of(problem))
 
 
-def _gaussian_sampler(problem: Problem, rule: AnyRule, batch_size: int) -> GaussianSampler:
-    vectors = 1
+def _gaussian_sampler(
+    problem: Problem, rule: AnyRule, batch_size: int
+) -> tuple[GaussianSampler, Array | bool]:
+    """The sampler, and whether a traced optimiser may be run in K's eigenvectors."""
+    vectors, is_allowed = 1, True
     if isinstance(rule, AbstractOptimiser):
-        is_linear = rule.is_known_linear or _is_linear(rule)
-        if problem.is_rotated and not is_traced(is_linear) and not is_linear:
-            raise ValueError(
-                f"{type(rule).__name__} is not linear, so it depends on the model's coordinates, "
-                "and this problem keeps only K's eigenvalues. Use a DataProblem, or a diagonal K."
-            )
-        vectors = len(anchor_of(rule)) if not is_traced(is_linear) and is_linear else None
+        with jax.ensure_compile_time_eval():
+            (is_linear,) = [True] if rule.is_known_linear else _linearity(rule).values()
+        is_allowed = is_linear if problem.is_rotated else True
+        message = (
+            f"{type(rule).__name__} is not linear, so it depends on the model's coordinates, "
+            "and this problem keeps only K's eigenvalues. Use a DataProblem, or a diagonal K."
+        )
+        enforce({message: is_allowed})
+        is_reducible = not is_traced(is_linear) and np.asarray(is_linear)
+        vectors = len(anchor_of(rule)) if is_reducible else None
     modes, hidden = coordinates_of(problem, vectors)
     source = GaussianSource(**shared_fields(problem, modes, batch_size))
-    return GaussianSampler(source, batch_size, hidden, modes)
+    return GaussianSampler(source, batch_size, hidden, modes), is_allowed
 
 
-@eqx.filter_jit
-def _is_linear(optimiser: AbstractOptimiser) -> Array:
-    return all_met(linearity(optimiser))
+_linearity = eqx.filter_jit(linearity)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from hdline.dynamics.stability import blow_up_level
 from hdline.optimisers import AbstractOptimiser, AnyRule, as_optimiser
 from hdline.problems.observables import Observables, statistics_of
 from hdline.results import Readings
-from hdline.rules.base import Decision, blow_up_factor, decide, is_adaptive, requirements_of
+from hdline.rules.base import Decision, decide, requirements_of
 from hdline.sgd.sampler import AbstractSampler, Sample
 from hdline.support.checks import Requirements, all_met
 from hdline.support.numerics import Scalar, Total
@@ -36,6 +37,12 @@ class Learner(NamedTuple):
 
 
 class Trainer(eqx.Module):
+    """An optimiser and its rule, fed by a sampler.
+
+    `origins` are the true values from which a learner's vectors are measured. `profiles` holds each
+    statistic's p(λ) at the modes.
+    """
+
     sampler: AbstractSampler
     optimiser: AbstractOptimiser
     profiles: dict[str, Array]
@@ -52,6 +59,7 @@ class Trainer(eqx.Module):
         learning_rate, rule_state = self.learning_rate(learner, step, norm_sq)
         values = [origin + own for origin, own in zip(self.origins, vectors.value, strict=True)]
         changes = self.optimiser.changes(values, gradient / sampler.batch_size, learning_rate, step)
+        # Only for repeated eigenvalues does the sampler add anything: a turn of its coordinates.
         return Learner(vectors.add(sampler.rotated(vectors.value, changes)), rule_state)
 
     def learning_rate(
@@ -97,6 +105,7 @@ class Trainer(eqx.Module):
     def observe(self, learner: Learner, step: Scalar, position: Array | None = None) -> Observables:
         """The state of training where gradients are taken, or at another `position`."""
         sampler, (_, lost) = self.sampler, learner.vectors
+        # In float32, `lost` holds the moves that were too small to change the position.
         moved = learner.position - sampler.start() + (0 if lost is None else lost[0])
         at = learner.position if position is None else position
         return Observables(
@@ -124,8 +133,8 @@ class Trainer(eqx.Module):
         return readings, rule_state.valid
 
     def squared_error(self, learner: Learner) -> Scalar:
+        """Σ λ_i E_i² in the source's units, in which it starts at 1 or less."""
         return self.observe(learner, jnp.zeros(())).sums("ee", 1)
 
     def has_blown_up(self, learner: Learner) -> Bool[Array, ""]:
-        limit = blow_up_factor(is_adaptive(self.optimiser.rule, self.sampler.source))
-        return ~(self.squared_error(learner) <= limit)
+        return ~(self.squared_error(learner) <= blow_up_level(self.sampler.source, self.optimiser))

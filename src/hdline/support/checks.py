@@ -151,12 +151,19 @@ def parameter(
     """
     domain = domain or (BELOW_ONE if unit in ("momentum", "decay") else POSITIVE)
     metadata = {"domain": domain, "unit": unit, "vector": vector, "tunable": tunable}
-    options.setdefault("converter", _zero_or_floats if optional else as_floats)
+    options.setdefault("converter", _off_or_floats if optional else as_floats)
     return eqx.field(metadata=metadata, **options)
 
 
-def _zero_or_floats(value: Any) -> Array | float:
-    return 0.0 if isinstance(value, int | float) and value == 0 else as_floats(value)
+class _Off(float):
+    """A zero that is no leaf of a pytree, so that `jit` and `vmap` leave it a known zero."""
+
+
+jax.tree_util.register_pytree_node(_Off, lambda _: ((), None), lambda *_: _Off())
+
+
+def _off_or_floats(value: Any) -> Array | float:
+    return _Off() if is_off(value) else as_floats(value)
 
 
 def is_off(value: Parameter) -> bool:

@@ -27,7 +27,7 @@ class Field(NamedTuple):
     name: str
     shape: tuple[int, ...]
     unit: str | None
-    scale: Literal["linear", "log", "memory"]
+    scale: Literal["linear", "log", "complement"]
 
     @property
     def size(self) -> int:
@@ -39,13 +39,13 @@ class Field(NamedTuple):
     def encode(self, value: Any) -> np.ndarray:
         value = np.asarray(value, float)
         with np.errstate(divide="ignore"):
-            if self.scale == "memory":
+            if self.scale == "complement":
                 return -np.log1p(-value)
             return np.log(value) if self.scale == "log" else value
 
     def decode(self, x: Any) -> Any:
         xp = jnp if isinstance(x, jax.Array) else np
-        if self.scale == "memory":
+        if self.scale == "complement":
             return -xp.expm1(-x)
         return xp.exp(x) if self.scale == "log" else x
 
@@ -77,7 +77,7 @@ def with_most_momentum(rule: AnyRule, free: list[str], bounds: Bounds) -> AnyRul
     """The rule with each momentum that is being tuned as high as the search may take it."""
     for name, value, metadata in parameters(rule):
         if name in free and metadata["unit"] == "momentum":
-            field = Field(name, np.shape(value), "momentum", "memory")
+            field = Field(name, np.shape(value), "momentum", "complement")
             rule = with_values(rule, [field], limits_of(field, bounds.get(name), value, np.inf)[1:])
     return rule
 
@@ -95,7 +95,7 @@ def with_values(rule: AnyRule, fields: Sequence[Field], x: Any) -> AnyRule:
 def limits_of(field: Field, bound: Any, given: Any, ceiling: float) -> np.ndarray:
     """The coordinates of a field's bounds, which are infinite where it has none."""
     floor, usual = -np.inf if field.scale == "linear" else 0.0, ceiling
-    if field.scale == "memory":
+    if field.scale == "complement":
         ceiling = usual = 1 - 4 * epsilon()
     if field.unit == "momentum":
         usual = max(1 - 1 / LONGEST_RINGING, float(np.max(given)))

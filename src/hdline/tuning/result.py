@@ -71,7 +71,7 @@ class Tuned:
         ):
             tuned, part = slices[name]
             # A momentum cannot go below zero, so its window slides up where it would.
-            slide = max(-(best[part].min() + offsets[0]), 0) if tuned.scale == "memory" else 0
+            slide = max(-(best[part].min() + offsets[0]), 0) if tuned.scale == "complement" else 0
             grid[..., part] += shift[..., None] + slide
             axes[name] = tuned.decode(best[part].max() + offsets + slide)
         scores = landscape.scores(grid.reshape(-1, len(best))).reshape(grid.shape[:-1])

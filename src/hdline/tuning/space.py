@@ -72,7 +72,7 @@ class Space:
             value, metadata = known[name]
             domain = metadata["domain"]
             scale = "log" if domain in (POSITIVE, NON_NEGATIVE, FRACTION) else "linear"
-            scale = "memory" if domain is BELOW_ONE else scale
+            scale = "complement" if domain is BELOW_ONE else scale
             field = Field(name, np.shape(value), metadata["unit"], scale)
             likely = field.encode(ranges.get(field.unit, _around(field, np.asarray(value))))
             ceiling = 1.0 if domain is FRACTION else ceilings.get(field.unit or "", np.inf)
@@ -139,7 +139,7 @@ def _likely_ranges(
 
 
 def _around(field: Field, value: np.ndarray) -> np.ndarray:
-    if field.scale == "memory":
+    if field.scale == "complement":
         return np.array([0.3, 0.99])
     size = np.abs(value).max() or 1.0
     return size * np.array([1 / 30, 30] if field.scale == "log" else [-3, 3])

@@ -61,9 +61,9 @@ def threshold_with_memory(
     return np.inf
 
 
-def _overlaps(lam: np.ndarray, memory: np.ndarray, kick: np.ndarray) -> Matrix | None:
+def _overlaps(lam: np.ndarray, matrix: np.ndarray, kick: np.ndarray) -> Matrix | None:
     """λ_i·λ_l·G_il, or None if a mode is unstable even with no noise."""
-    change = np.tile(memory, (len(lam), 1, 1))
+    change = np.tile(matrix, (len(lam), 1, 1))
     change[:, :, 0] += lam[:, None] * kick
     # A mode's response k steps on is Σ amount·(1 + root)^k, so products sum as geometric series.
     roots, vectors = np.linalg.eig(change)
@@ -135,7 +135,7 @@ def _top_eigenvalue(
         values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(below[1:], -1))
         value = float(values[-1])
         below.append(float(np.sum(image**2)) ** 0.5)
-        if below[-1] * abs(vectors[-1, -1]) <= tolerance * value:
+        if below[-1] * abs(vectors[-1, -1]) <= tolerance * abs(value):
             break
         vector, previous = image / below[-1], vector
     return value
