@@ -195,6 +195,19 @@ def test_an_average_that_starts_late_is_as_one_that_starts_early(limit):
 
 @THOROUGH
 @pytest.mark.brief_runs
+def test_a_previous_iterate_serves_as_well_as_a_velocity_in_single_precision(single_precision):
+    ranks = np.arange(1.0, 3001)
+    problem = hd.Problem(hd.LeastSquares(), ranks**-2, ranks**-0.1, noise_std=1e-3)
+    velocity, previous = (
+        hd.predict(problem, optimiser, steps=np.logspace(0, 9, 10))
+        for optimiser in (hd.SGD(0.02, 0.9), own.TwoPoint(0.02, 0.9))
+    )
+    assert previous.status == hd.Status.ok
+    np.testing.assert_allclose(previous.excess_risk, velocity.excess_risk, rtol=1e-3)
+
+
+@THOROUGH
+@pytest.mark.brief_runs
 def test_weight_decay_may_carry_the_error_far_above_its_start():
     teacher = np.ones(40)
     problem = hd.Problem(hd.LeastSquares(), teacher, teacher, teacher * (1 + 2.0**-22))

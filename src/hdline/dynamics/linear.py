@@ -28,11 +28,12 @@ def linear_update(
     optimiser: AbstractOptimiser, source: AbstractSource, step_size: Scalar, step: Scalar
 ) -> LinearUpdate:
     """The update is linear, so its coefficients are its responses to one input at a time."""
-    length = source.update_length
+    length, offsets = source.update_length, _offsets(optimiser)
 
     def response(*inputs: Scalar) -> list[Scalar]:
-        changes = optimiser.changes(list(inputs[:-1]), inputs[-1], step_size * length, step)
-        return [change * (1 / length) for change in changes]
+        vectors = _shifted(list(inputs[:-1]), offsets, 1)
+        changes = optimiser.changes(vectors, inputs[-1], step_size * length, step)
+        return [change * (1 / length) for change in _shifted(changes, offsets, -1)]
 
     *columns, kick = (response(*unit) for unit in _units(len(anchor_of(optimiser)) + 1))
     matrix = [list(row) for row in zip(*columns, strict=True)]
@@ -41,7 +42,28 @@ def linear_update(
 
 def anchor_of(optimiser: AbstractOptimiser) -> list[Scalar]:
     """The weight and buffers at a start of 1. A position has a 1 here, and a velocity a 0."""
-    return optimiser.initial_vectors(jnp.ones(()))
+    return _shifted(optimiser.initial_vectors(jnp.ones(())), _offsets(optimiser), -1)
+
+
+def _offsets(optimiser: AbstractOptimiser) -> list[Scalar] | None:
+    """How much of the weight to subtract from each buffer.
+
+    A buffer such as the previous iterate stays so close to the weight that float32 would lose the
+    gap, on which the update depends. So we follow the gap instead. A buffer that is reported is
+    left alone, and the built-in optimisers already keep gaps.
+    """
+    if optimiser.is_known_linear:
+        return None
+    start = optimiser.initial_vectors(jnp.ones(()))
+    shares = map(optimiser.reported_vector, _units(len(start)))
+    return [jnp.where(share == 0, one, 0) for share, one in zip(shares, start, strict=True)][1:]
+
+
+def _shifted(vectors: list[Scalar], offsets: list[Scalar] | None, sign: int) -> list[Scalar]:
+    x, *buffers = vectors
+    if offsets is None:
+        return vectors
+    return [x, *(z + sign * offset * x for z, offset in zip(buffers, offsets, strict=True))]
 
 
 def reported_shares(optimiser: AbstractOptimiser) -> list[Scalar] | None:

@@ -109,9 +109,10 @@ def on_rows(
     """
     source, optimiser, rank = system.source, system.optimiser, _effective_rank(system, 1)
     assert isinstance(source, TableSource)
-    assert source.plain_threshold is not None
+    plain_threshold = source.plain_threshold
+    assert plain_threshold is not None
     # This is 1 where the rows are as stable as Gaussian ones, and less where a few are heavy.
-    evenness = noise_gain(source, SGD(0.0), source.plain_threshold)
+    evenness = noise_gain(source, SGD(0.0), plain_threshold)
 
     def is_above(share: ArrayLike, step_size: Scalar) -> Bool[Array, ""]:
         """Where the threshold is not known, heavy rows are taken to lower it as for plain SGD."""
@@ -119,7 +120,7 @@ def on_rows(
         if optimiser.is_plain:
             return scaled > source.threshold
         estimate = noise_gain(source, optimiser, scaled, last_step) > jnp.minimum(evenness, 1)
-        as_plain = scaled * optimiser.amplification > source.plain_threshold
+        as_plain = scaled * optimiser.amplification > plain_threshold
         estimate = jnp.where(conserves_something(optimiser), as_plain, estimate)
         return jnp.where(source.threshold < jnp.inf, scaled > source.threshold, estimate)
 

@@ -67,7 +67,7 @@ def _overlaps(lam: np.ndarray, matrix: np.ndarray, kick: np.ndarray) -> Matrix |
     change[:, :, 0] += lam[:, None] * kick
     # A mode's response k steps on is Σ amount·(1 + root)^k, so products sum as geometric series.
     roots, vectors = np.linalg.eig(change)
-    if np.any(2 * roots.real + np.abs(roots) ** 2 > 1e-14):
+    if np.any(2 * np.real(roots) + np.abs(roots) ** 2 > 1e-14):
         return None
     amounts = lam[:, None] * vectors[:, 0] * np.linalg.solve(vectors, kick)
     total = np.zeros((len(lam), len(lam)))
