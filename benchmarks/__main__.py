@@ -8,14 +8,14 @@ import numpy as np
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import commands, engines, growth, headline, optimisers, verbs  # noqa: E402
+from benchmarks import commands, engines, growth, headline, optimisers, real_start, verbs  # noqa: E402
 
 PARTS = {
     part.__name__: part
     for part in (
         *(engines.predict, engines.precision, engines.simulate, engines.rows),
         *(verbs.tune, verbs.sweep, verbs.data, verbs.catalogue),
-        optimisers.optimisers,
+        *(optimisers.optimisers, real_start.real_start),
         *(growth.growth, commands.command, headline.headline),
     )
 }

@@ -11,11 +11,12 @@ import numpy as np
 
 import hdline as hd
 from benchmarks.datasets import SCALINGS, SMALL, fashion_mnist, problem_from
-from benchmarks.timing import heading
+from benchmarks.timing import heading, row
+from benchmarks.trust_cases import gaps
 
 jax.config.update("jax_enable_x64", True)
 
-BATCHES, KEY = (1, 8, 32), jax.random.key(0)
+BATCHES, KEY = (1, 32), jax.random.key(0)
 
 
 def problems(folder, scalings=SCALINGS):
@@ -27,45 +28,40 @@ def problems(folder, scalings=SCALINGS):
 
 
 def errors(problem, rule, batch, runs):
-    """The status, and the median and largest relative error of the train and held-out risks."""
-    times = np.geomspace(1, max(1500, 8000 // batch), 24).round() * batch / problem.d
-    curve = hd.predict(problem, rule, times, batch_size=batch)
-    real = hd.simulate(problem, rule, times, batch_size=batch, key=KEY, runs=runs)
-    median = largest = 0.0
-    for name in ("risk", "test_risk"):
-        values = np.asarray(getattr(real, name))
-        gap = np.abs(np.asarray(getattr(curve, name)) - values.mean(0))
-        median = max(median, np.median(gap / values.mean(0)))
-        largest = max(largest, np.max((gap - 2 * values.std(0) / runs**0.5) / values.mean(0)))
-    return bool(curve.ok), median, largest
+    """The largest error of the bare model and of `predict`, and whether that made real runs."""
+    steps = np.geomspace(1, max(1500, 8000 // batch), 24).round()
+    arguments, options = (problem, rule), {"steps": steps, "batch_size": batch}
+    real = hd.simulate(*arguments, **options, key=KEY, runs=runs)
+    bare, curve = (hd.predict(*arguments, **options, check=check) for check in (False, True))
+
+    def largest(curve):
+        pairs = ((getattr(curve, n), np.asarray(getattr(real, n))) for n in ("risk", "test_risk"))
+        return max(gaps(*pair)[~np.isnan(curve.risk)].max(initial=0) for pair in pairs)
+
+    return largest(bare), largest(curve), curve.real_steps > 0, np.isnan(curve.risk).any()
 
 
-def curves(folder):
-    def worst(cases):
-        if not cases:
-            return ""
-        return f"{max(c[1] for c in cases):.1%} / {max(c[2] for c in cases):.0%}".replace("%", "")
-
-    columns = [f"B = {batch}" for batch in BATCHES]
-    heading("data", "threshold over 2/κ", *columns, "untrusted", "their error")
-    for name, problem in problems(folder):
+def curves(folder, chosen=slice(None)):
+    heading("data", "threshold over 2/κ", "bare model", "`predict`", "with real runs", "with a NaN")
+    for name, problem in list(problems(folder))[chosen]:
         paper = float(hd.theory.stability_threshold(problem.limit()))
-        rows, cells, flagged = problem.train, [], []
+        rows, cases = problem.train, []
         one_row = np.mean(np.sum(rows.features**2, axis=1) * rows.targets**2) ** 0.5 / problem.d
         for batch in BATCHES:
             half, gradient = problem.threshold(batch) / 2, one_row * batch**0.5
-            rules = [hd.Constant(half / 4), hd.Constant(half)]
-            rules += [hd.AdaGradNorm(b, half * b) for b in (gradient, 10 * gradient)]
+            rules = [hd.Constant(half), hd.AdaGradNorm(gradient, half * gradient)]
             rules += [hd.AdaGradNorm(b, paper * b) for b in (gradient, 10 * gradient)]
             runs = max(1024 // batch, 128) // (4 if problem.d > 500 else 1)
-            cases = [errors(problem, rule, batch, runs) for rule in rules]
-            assert all(ok for ok, _, _ in cases[:4])
-            cells.append(worst([case for case in cases if case[0]]))
-            flagged += [case for case in cases if not case[0]]
+            cases += [errors(problem, rule, batch, runs) for rule in rules]
+        bare, checked, has_runs, has_nan = np.array(cases, float).T
         share = f"{problem.threshold(1) / paper:.2g}"
-        print(
-            f"| {' | '.join([name, share, *cells, str(len(flagged)), worst(flagged)])} |",
-            flush=True,
+        row(
+            name,
+            share,
+            f"{bare.max():.0%}",
+            f"{checked.max():.0%}",
+            int(has_runs.sum()),
+            int(has_nan.sum()),
         )
 
 
@@ -91,8 +87,8 @@ def tuning(folder):
         for grid in grids:
             best = hd.tune(problem, grid[0], horizon, objective="test_risk")
             gap = real(best.rule, [best.stop_time]) / min(map(real, grid)) - 1
-            cells.append(f"{gap:+.1%}{' *' * bool(best.status != hd.Status.ok)}")
-        print(f"| {' | '.join([name, *cells])} |", flush=True)
+            cells.append(f"{gap:+.1%}{' *' * ('real runs' in best.message)}")
+        row(name, *cells)
 
 
 if __name__ == "__main__":

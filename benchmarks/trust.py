@@ -1,20 +1,22 @@
-"""Map where `predict` stops agreeing with real SGD, and score the status `untrusted`.
+"""Score `predict` against independent real runs, where the bare model fails.
 
     python -m benchmarks.trust map docs/images/trust.png
-    python -m benchmarks.trust score
+    python -m benchmarks.trust score [SEED]
 
-The status was fitted on the map and on random cases from other seeds. The score uses fresh ones.
+The doubt's weights were fitted on the random cases of seed 0. The score uses another.
 """
 
+import contextlib
 import sys
-from collections import defaultdict
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from matplotlib.colors import LogNorm
 
 import hdline as hd
-from benchmarks.trust_cases import cases, gaps
+from benchmarks.timing import heading, once
+from benchmarks.trust_cases import Case, cases, gaps, real_runs
 
 jax.config.update("jax_enable_x64", True)
 
@@ -23,12 +25,38 @@ OUTLIERS = (1, 10, 100, 1000)
 FIRST_DISTANCES = (1e-1, 1e-2, 1e-3, 1e-4)
 
 
-def compare(problem, rule, times, batch_size=1, seed=0, runs=256):
-    """The largest gap along the curve, and whether the prediction was flagged."""
-    prediction = hd.predict(problem, rule, times, batch_size=batch_size)
-    key = jax.random.key(seed)
-    real = hd.simulate(problem, rule, times, key=key, runs=runs, batch_size=batch_size)
-    return gaps(prediction, real).max(), bool(prediction.status == hd.Status.untrusted)
+class Result(NamedTuple):
+    """Errors are the largest along the curve, among the values that are not NaN."""
+
+    bare_error: float
+    error: float
+    is_doubted: bool
+    has_nan: bool
+    solves: float
+    """The time of the default call, over that of the bare one."""
+
+
+def compare(case, runs=512):
+    _, problem, rule, times, batch_size = case
+
+    def predict(check):
+        return hd.predict(problem, rule, times, batch_size=batch_size, check=check)
+
+    bare, curve, samples = predict(False), predict(True), real_runs(case, runs)
+    is_doubted, is_known = bool(bare.status == hd.Status.untrusted), ~np.isnan(curve.excess_risk)
+    solves = 1.0
+    if is_doubted:
+        solves = once(lambda: predict(True))[0] / min(
+            once(lambda: predict(False))[0] for _ in "abc"
+        )
+    errors = (gaps(c.excess_risk, samples) for c in (bare, curve))
+    return Result(
+        next(errors).max(),
+        next(errors)[is_known].max(initial=0),
+        is_doubted,
+        not is_known.all(),
+        solves,
+    )
 
 
 def spiked(d, outlier, loss=None, noise_std=0.1):
@@ -61,43 +89,50 @@ PANELS = {
 TIMES = np.append(0, np.geomspace(0.02, 30, 23))
 
 
+def percent(error):
+    return f"{error:.0%}" if error < 10 else ">10×"
+
+
 def draw_map(path):
-    axes = hd.plot.panels(3, 2)
+    axes, worst, with_nan = hd.plot.panels(3, 2), 0.0, 0
     for ax, (title, (label, rows, build)) in zip(axes, PANELS.items(), strict=True):
-        results = np.array(
-            [[compare(*build(d, x), TIMES, runs=1024) for d in DIMENSIONS] for x in rows]
-        )
-        ax.imshow(
-            results[..., 0].clip(0.01, 3),
-            cmap="YlOrRd",
-            norm=LogNorm(0.01, 10),
-            origin="lower",
-            aspect="auto",
-        )
-        for (row, column), gap in np.ndenumerate(results[..., 0]):
-            text = (f"{gap:.0%}" if gap < 10 else ">10×") + "*" * int(results[row, column, 1])
-            ax.text(column, row, text, ha="center", va="center", fontsize="small")
+        results = [
+            [compare(Case((), *build(d, x), TIMES, 1), 1024) for d in DIMENSIONS] for x in rows
+        ]
+        bare = np.array([[result.bare_error for result in row] for row in results])
+        options = {"cmap": "YlOrRd", "norm": LogNorm(0.01, 30), "origin": "lower", "aspect": "auto"}
+        ax.imshow(bare.clip(0.01, 3), **options)
+        for row, column in np.ndindex(bare.shape):
+            result = results[row][column]
+            after = f"\n→ {percent(result.error)}{'*' * result.has_nan}" * result.is_doubted
+            text = percent(result.bare_error) + after
+            ax.text(column, row, text, ha="center", va="center", fontsize="x-small")
+            worst, with_nan = max(worst, result.error), with_nan + result.has_nan
         ax.set_xticks(range(len(DIMENSIONS)), DIMENSIONS)
         ax.set_yticks(range(len(rows)), [f"{x:g}" for x in rows])
         ax.set(title=title, xlabel="d", ylabel=label)
         jax.clear_caches()
     axes[0].figure.savefig(path)
+    print(f"The largest error is {worst:.1%}, and {with_nan} cells have a NaN.")
 
 
-def score():
-    flags = defaultdict(list)
-    for seed, (_, problem, rule, times, batch_size) in enumerate(cases(seed=1, each=3)):
-        try:
-            gap, flagged = compare(problem, rule, times, batch_size, seed)
-        except ValueError:  # Line search, where the curvature is not positive.
-            continue
-        lam = np.asarray(problem.eigenvalues)
-        size = "over 25%" if gap > 0.25 else "10% to 25%" if gap > 0.1 else "under 10%"
-        flags[size, lam.sum() ** 2 / np.sum(lam**2) > 100].append(flagged)
-    print("| error | effective rank | cases | flagged |\n|---|---|---|---|")
-    for (size, is_wide), flagged in sorted(flags.items()):
-        rank = "over 100" if is_wide else "up to 100"
-        print(f"| {size} | {rank} | {len(flagged)} | {sum(flagged)} |")
+def summarise(results):
+    bare, errors, is_doubted, has_nan, solves = map(np.array, zip(*results, strict=True))
+    heading(f"of {len(results)} cases", "the bare model", "`predict`")
+    for name, limit in (("over 10% off", 0.1), ("over 25% off", 0.25)):
+        print(f"| {name} | {np.sum(bare > limit)} | {np.sum(errors > limit)} |")
+    print(f"| with a NaN | | {has_nan.sum()} |\n")
+    print(f"Doubted: {is_doubted[bare > 0.1].mean():.0%} of the cases over 10% off,", end=" ")
+    print(f"and {is_doubted[bare <= 0.1].mean():.0%} of the others.")
+    print(f"A real start took {np.median(solves[is_doubted]):.0f} bare solves in the median.")
+
+
+def score(seed=1):
+    results = []
+    for case in cases(int(seed), each=5):
+        with contextlib.suppress(ValueError):  # The rule has no meaning on this problem.
+            results.append(compare(case, 128 if case.kind[0] == "power law" else 512))
+    summarise(results)
 
 
 if __name__ == "__main__":

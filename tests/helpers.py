@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,10 @@ import hdline as hd
 CURVES = ("risk", "excess_risk", "step_size", "distance_sq")
 IS_DOUBLE = jax.config.jax_enable_x64
 DOUBLE_ONLY = pytest.mark.skipif(not IS_DOUBLE, reason="about digits that only float64 has")
+
+
+bare = functools.partial(hd.predict, check=False)
+"""For tests of the model's own equations, which real runs must not stand in for."""
 
 
 def thorough(cases, *quick):

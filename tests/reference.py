@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.integrate import solve_ivp
-from scipy.special import expit
+from scipy.special import expit, roots_genlaguerre, roots_hermitenorm
 
 import hdline as hd
 
@@ -121,6 +121,20 @@ class Reference:
             return np.maximum(float(first), peak) / np.sqrt(accumulator)
         return float(self.rule.eta) / np.sqrt(accumulator)
 
+    def over_batches(self, t, accumulator, power, steady):
+        """RMSprop-Norm's means of γ, γS and γ²S, over the batch's size S and the earlier ones."""
+        batch, dt = self.batch_size, self.batch_size / self.d
+        sizes, chances = roots_genlaguerre(20, batch / 2 - 1)
+        sizes, chances, share = sizes * 2 / batch, chances / chances.sum(), self.decay * dt
+        held = -np.expm1(-2 * self.decay * t) / (share * (2 - share))
+        # With a long memory, the accumulator's Gamma law is as good as log-normal.
+        spread = np.sqrt(np.log1p(held * 2 / batch * (dt * (power - steady) / accumulator) ** 2))
+        scores, weights = roots_hermitenorm(8)
+        past = accumulator * np.exp(spread * scores - spread**2 / 2)[:, None]
+        now = (1 - share) * past + dt * (steady + (power - steady) * sizes)
+        gamma, chances = float(self.rule.eta) / np.sqrt(now), np.outer(weights, chances)
+        return [np.average(x, weights=chances) for x in (gamma, gamma * sizes, gamma**2 * sizes)]
+
     def ode(self, times):
         """Risk, step size and squared distance, as an array of shape (3, times)."""
         lam, d, limit = self.lam, self.d, self.problem.is_limit
@@ -134,9 +148,15 @@ class Reference:
             peak = max(peak, self.watched(moved_sq, path_sq))
             growth = power.sum() - self.decay * accumulator
             gamma = self.step_size(t, accumulator + ahead * growth, peak, greedy)
+            pull, kicks = gamma, gamma**2 * power
+            if self.name == "RMSpropNorm" and not limit:
+                shared = lam**2 * (hx**2 * xx + 2 * hx * hy * xy + hy**2 * self.teacher**2) * dt
+                steady = shared.sum() * (1 - 1 / self.batch_size)
+                gamma, pull, square = self.over_batches(t, accumulator, power.sum(), steady)
+                kicks = square * (power - shared) + pull**2 * shared
             rates = (
-                gamma**2 * power - 2 * gamma * lam * (hx * xx + hy * xy),
-                -gamma * lam * (hx * mean + hy * self.teacher),
+                kicks - 2 * pull * lam * (hx * xx + hy * xy),
+                -pull * lam * (hx * mean + hy * self.teacher),
                 [growth, gamma**2 * power.sum()],
             )
             distance_sq = np.sum(xx - 2 * xy + self.teacher**2)

@@ -10,7 +10,6 @@ from .losses import LeastSquares as LeastSquares
 from .losses import Logistic as Logistic
 from .losses import PhaseRetrieval as PhaseRetrieval
 from .losses.law import Gaussian as Gaussian
-from .ode.predict import predict as predict
 from .optimisers import SGD as SGD
 from .optimisers import AbstractOptimiser as AbstractOptimiser
 from .optimisers import Dana as Dana
@@ -19,6 +18,7 @@ from .optimisers import ScheduleFree as ScheduleFree
 from .optimisers import TailAverage as TailAverage
 from .optimisers.training import reported_params as reported_params
 from .optimisers.training import to_optax as to_optax
+from .prediction.predict import predict as predict
 from .problems import DataProblem as DataProblem
 from .problems import Problem as Problem
 from .problems.observables import Observables as Observables

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from hdline.support.numerics import is_traced
 
@@ -29,9 +29,9 @@ class Status(eqx.Enumeration):
         "Call outside jit, vmap and grad for an error that names the cause"
     )
     untrusted = (
-        "untrusted: single runs differ too much here for the model to follow their mean, "
-        "because a few directions or a few heavy rows carry the gradient. Use simulate. "
-        "On data, rows of unit norm help, and so does a step size below half the threshold"
+        "untrusted: single runs differ too much here for the model to follow their mean. "
+        "A direct call to predict runs them for real, and gives NaN where that was not enough: "
+        "raise its budget, or use simulate"
     )
 
 
@@ -64,16 +64,27 @@ class Readings(NamedTuple):
         sizes = obs.risk, obs.excess_risk, obs.distance_sq, test_risk
         return cls(*sizes, step_size, statistics, modes)
 
-    def masked(self, blown_up: Bool[Array, " times"], unknown: Bool[Array, " times"]) -> "Readings":
+    def masked(self, blown_up: Bool[ArrayLike, " times"], unknown: Bool[ArrayLike, " times"]) -> "Readings":
         """Risks and distances are infinite after a blow-up. What is not known is NaN."""
 
         def mask(values: Array, after_blow_up: float) -> Array:
             column = (slice(None),) + (None,) * (values.ndim - 1)
-            values = jnp.where(blown_up[column], after_blow_up, values)
-            return jnp.where(unknown[column], jnp.nan, values)
+            values = jnp.where(jnp.asarray(blown_up)[column], after_blow_up, values)
+            return jnp.where(jnp.asarray(unknown)[column], jnp.nan, values)
 
         sizes = jax.tree.map(lambda values: mask(values, jnp.inf), self[:4])
         return Readings(*sizes, *jax.tree.map(lambda values: mask(values, jnp.nan), self[4:]))
+
+
+class RunState(NamedTuple):
+    """Where a real run stands, in the terms that the ODE needs to continue it."""
+
+    errors: Float[Array, "vectors modes"]
+    """The weights and then each buffer along the modes, less its value at the optimum."""
+    accumulators: Any
+    peak: Array | None
+    clock: Array
+    """Γ = ∫γ dt so far, times the optimiser's amplification."""
 
 
 class Curve(eqx.Module):
@@ -92,6 +103,8 @@ class Curve(eqx.Module):
         statistics: For each function p that was asked for, the 2×2 matrix (1/d) Σ p(λ_i) V_i.
         modes: If asked for, each mode's V_i = d·[[X_i², X_i X*_i], [X_i X*_i, X*_i²]].
         status: A `Status` for the prediction, or for each run.
+        real_steps: For how many steps a prediction was run for real. None for `simulate`.
+        standard_error: That of a prediction's risk, from those runs. It is zero without any.
     """
 
     t: Float[Array, " times"]
@@ -106,15 +119,41 @@ class Curve(eqx.Module):
     statistics: dict[str, Float[Array, "*runs times 2 2"]]
     modes: Float[Array, "*runs times d 2 2"] | None
     status: Status
+    real_steps: Float[Array, ""] | None = None
+    standard_error: Float[Array, " times"] | None = None
 
     @classmethod
     def of(
-        cls, source: "AbstractSource", t: Any, steps: Any, readings: Readings, status: Status
+        cls,
+        source: "AbstractSource",
+        t: Any,
+        steps: Any,
+        readings: Readings,
+        status: Status,
+        **of_real_start: Any,
     ) -> "Curve":
         d, batch_size, rows = source.d, source.batch_size, source.rows
         rate = None if d is None else readings.step_size * (batch_size / d)
         epochs = None if rows is None else steps * batch_size / rows
-        return cls(t, steps, epochs, learning_rate=rate, status=status, **readings._asdict())
+        fields = readings._asdict() | of_real_start
+        return cls(t, steps, epochs, learning_rate=rate, status=status, **fields)
+
+    def at(self, index: np.ndarray) -> "Curve":
+        """A prediction at some of its save times."""
+        return jax.tree.map(lambda x: np.asarray(x)[index] if np.ndim(x) else x, self)
+
+    @property
+    def readings(self) -> Readings:
+        return Readings(*(getattr(self, name) for name in Readings._fields))
+
+    @property
+    def real_start(self) -> str:
+        """What real runs gave a prediction, in words. It is empty if there were none."""
+        if self.real_steps is None or self.risk.ndim > 1 or not self.real_steps:
+            return ""
+        error = float(np.asarray(self.standard_error)[-1])
+        end = f"; the final risk's standard error is {error:.2g}" if np.isfinite(error) else ""
+        return f"the first {float(self.real_steps):,.0f} steps were run for real{end}"
 
     @property
     def ok(self) -> Bool[Array, "*runs"]:
@@ -138,7 +177,8 @@ class Curve(eqx.Module):
             if getattr(self, name) is not None
         )
         span = f"t from {np.min(np.asarray(self.t)):g} to {np.max(np.asarray(self.t)):g}"
-        return f"Curve of shape {self.risk.shape}, {span}\n{''.join(finals)}  {self.message}"
+        notes = "; ".join(filter(None, [self.message, self.real_start]))
+        return f"Curve of shape {self.risk.shape}, {span}\n{''.join(finals)}  {notes}"
 
 
 def first_status(*cases: tuple[Array, Status]) -> Status:

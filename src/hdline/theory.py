@@ -16,7 +16,7 @@ from hdline.dynamics import stability
 from hdline.dynamics.inputs import check_problem, check_rule, gaussian_source, table_threshold
 from hdline.dynamics.linear import linearity
 from hdline.losses import LeastSquares
-from hdline.ode.predict import observe
+from hdline.ode.solve import observe
 from hdline.optimisers import SGD, AbstractOptimiser, AnyRule, as_optimiser
 from hdline.problems import AnyProblem, DataProblem
 from hdline.problems.modes import Modes, all_modes
@@ -121,6 +121,11 @@ def _steady(problem: AnyProblem, rule: AnyRule, averaged: bool) -> AbstractOptim
     check_parameters(rule)
     optimiser = as_optimiser(rule) if averaged else as_optimiser(rule).without_average
     enforce(linearity(optimiser))
+    if optimiser.clip_norm is not None:
+        raise ValueError(
+            "Clipping keeps every learning rate from diverging, and has no closed form for its "
+            "stationary risk. Leave out `clip`, or use predict."
+        )
     if optimiser.reads("step"):
         raise ValueError(
             f"This {type(rule).__name__}'s update changes from step to step, so it has neither a "

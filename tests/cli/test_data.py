@@ -92,7 +92,7 @@ def test_the_script_trains_as_the_report_says(command, houses, extras):
     safe = float(re.search(r"safe learning rate +(\S+)", printed)[1])
     problem = hdline.DataProblem(inputs[:401], targets[:401])
     threshold = hdline.theory.stability_threshold(problem, 4, hdline.SGD(0.1, **extras))
-    assert safe == pytest.approx(threshold * 4 / 10, rel=1e-3)
+    assert safe == pytest.approx(float(threshold) * 4 / 10, rel=1e-3)
     assert list(script["ADVICE"]) == ["constant", "cosine", "adagrad_norm"]
 
     def held_out_risks(advice, with_replacement):

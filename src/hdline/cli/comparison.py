@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from hdline.cli.config import Config
-from hdline.ode.predict import predict
 from hdline.optimisers import AnyRule
 from hdline.plot import quantiles
+from hdline.prediction.predict import predict
 from hdline.results import CURVES, Curve, Status
 from hdline.sgd.simulate import simulate
 
@@ -20,7 +20,6 @@ _SUMMARISED = {
     "test_risk": "held-out risk",
     "step_size": "step size",
 }
-_RUNS_IN_PLACE = 8
 
 
 class Comparison(NamedTuple):
@@ -33,34 +32,28 @@ class Comparison(NamedTuple):
         if also_at is not None and not np.isclose(times, also_at, rtol=1e-9, atol=0).any():
             times = np.sort(np.append(times, also_at))
         arguments = config.problem, rule, times
-        alone = cls(predict(*arguments, batch_size=sgd.batch_size), None)
-        prediction = alone.prediction
+        prediction = predict(*arguments, batch_size=sgd.batch_size, **vars(config.predicting))
         if prediction.status == Status.solver_failed:
             raise ValueError("The ODE solver gave up before the horizon. Try a shorter one.")
-        if sgd.runs == 0 and not alone.is_replaced:
-            return alone
+        if sgd.runs == 0:
+            return cls(prediction, None)
         runs = simulate(
             *arguments,
             key=jax.random.key(int(sgd.seed)),
-            runs=sgd.runs or _RUNS_IN_PLACE,
+            runs=sgd.runs,
             batch_size=sgd.batch_size,
             progress=sys.stderr.isatty(),
         )
         return cls(prediction, runs)
 
-    @property
-    def is_replaced(self) -> bool:
-        """On data an untrusted prediction can be many times off, so real runs take its place."""
-        return self.prediction.epochs is not None and bool(
-            self.prediction.status == Status.untrusted
-        )
-
-    @property
-    def shown(self) -> tuple[Curve | None, Curve | None]:
-        return None if self.is_replaced else self.prediction, self.runs
-
     def columns(self) -> dict[str, Any]:
-        names = ("t", "steps", "epochs", *(() if self.is_replaced else CURVES))
+        names = (
+            "t",
+            "steps",
+            "epochs",
+            *CURVES,
+            *["standard_error"] * bool(self.prediction.real_start),
+        )
         table = {n: values for n in names if (values := getattr(self.prediction, n)) is not None}
         for name in CURVES:
             if getattr(self.runs, name, None) is None:
@@ -85,7 +78,7 @@ class Comparison(NamedTuple):
         for name, title in _SUMMARISED.items():
             if (values := getattr(prediction, name)) is None:
                 continue
-            predicted = np.nan if self.is_replaced else float(np.asarray(values)[-1])
+            predicted = float(np.asarray(values)[-1])
             line = f"{'final ' + title:<20}{predicted:>12.6g}"
             if runs is not None:
                 mean, error = map(float, mean_and_error(np.asarray(getattr(runs, name))[:, -1]))
@@ -99,7 +92,8 @@ class Comparison(NamedTuple):
         lines = [
             f"{title}: {c.message}" for title, c in curves if c and not np.all(np.asarray(c.ok))
         ]
-        return lines + ["Real runs are reported in place of the prediction."] * self.is_replaced
+        note = self.prediction.real_start
+        return lines + [f"The model was in doubt, so {note}."] * bool(note)
 
 
 def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

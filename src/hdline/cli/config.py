@@ -19,9 +19,17 @@ from hdline.cli.files.reading import checksum
 from hdline.cli.learning.dataset import Dataset
 from hdline.cli.times import save_times
 from hdline.optimisers import AnyRule
+from hdline.prediction.real_start import BUDGET
 from hdline.problems import AnyProblem
 from hdline.schedules import FromOptax
-from hdline.support.checks import NON_NEGATIVE, POSITIVE, SEED, check_count, check_scalar
+from hdline.support.checks import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SEED,
+    check_count,
+    check_scalar,
+    check_type,
+)
 
 _ARRAYS = ("eigenvalues", "covariance", "teacher", "start")
 _DATA_FILES = ("file", "test")
@@ -41,6 +49,18 @@ class Sgd:
         check_scalar("seed", self.seed, SEED)
         if self.runs != 0:
             check_count("runs", self.runs)
+
+
+@dataclass(frozen=True)
+class Predicting:
+    """The [predict] table."""
+
+    check: bool = True
+    budget: float = BUDGET
+
+    def __post_init__(self) -> None:
+        check_type("check", self.check, bool, "false")
+        check_scalar("budget", self.budget, POSITIVE)
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,11 @@ class Config:
     def times(self) -> np.ndarray:
         make = functools.partial(save_times, self.problem, self.sgd.batch_size)
         return self.build("time", make, self.tables.get("time", {}))
+
+    @functools.cached_property
+    def predicting(self) -> Predicting:
+        table = self.tables.get("predict")
+        return Predicting() if table is None else self.build("predict", Predicting, table)
 
     @functools.cached_property
     def tuning(self) -> Tuning:

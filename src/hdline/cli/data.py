@@ -62,7 +62,7 @@ def main(out: Path, force: bool, **options: Any) -> None:
         frozen = [name for name, _, _ in parameters(start) if name.rpartition(".")[2] not in _TUNED]
         best = tune(problem, start, horizon, frozen=frozen, **options)
         comparison = Comparison.of(config, best.rule, also_at=best.stop_time)
-        plot.curves(*comparison.shown, axes=axes, quantities=quantities, label=label, x="epochs")
+        plot.curves(*comparison, axes=axes, quantities=quantities, label=label, x="epochs")
         files[f"{kind}.csv"] = as_csv(comparison.columns())
         if not report.has_helped(best, comparison):
             risk = "training" if problem.test is None else "held-out"

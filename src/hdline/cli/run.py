@@ -13,7 +13,7 @@ from hdline.cli.files.output import Output, as_csv, as_image
 
 def main(file: ConfigFile, out: Path, force: bool) -> None:
     config = Config(file)
-    rule, _ = config.rule, config.times
+    rule, _ = config.rule, (config.times, config.predicting)
     output = Output(out, ["curves.csv", "curves.png"], "resolved.toml", config.record(), force)
     comparison = Comparison.of(config, rule)
     prediction = comparison.prediction
@@ -21,6 +21,6 @@ def main(file: ConfigFile, out: Path, force: bool) -> None:
     quantities = ("risk", "excess_risk", "step_size") if has_floor else ("risk", "step_size")
     if prediction.test_risk is not None:
         quantities = ("risk", "test_risk", "step_size")
-    figure = plot.curves(*comparison.shown, quantities=quantities)
+    figure = plot.curves(*comparison, quantities=quantities)
     print(comparison.summary())
     output.write({"curves.csv": as_csv(comparison.columns()), "curves.png": as_image(figure)})

@@ -40,6 +40,9 @@ class SweepConfig:
             options = {
                 name: value for name, value in vars(config.tuning).items() if value is not None
             }
+        if mode != "simulate" and "predict" in config.tables:
+            predicting = config.predicting
+            options |= vars(predicting) if mode == "predict" else {"check": predicting.check}
         units = Units(time_unit, table.get("step_size_unit", "gamma"))
         self.plan = Sweep(
             Grid(problem, rule, self._built_axes(), sgd.batch_size), times, mode, units, options

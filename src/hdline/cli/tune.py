@@ -21,6 +21,7 @@ _FILES = ["tuned.toml", "landscape.png", "landscape.csv", "curves.png", "before.
 def main(file: ConfigFile, out: Path, force: bool) -> None:
     config = Config(file)
     rule, horizon, options = config.rule, config.times[-1], config.tuning
+    check = config.predicting.check
     output = Output(out, _FILES, "resolved.toml", config.record(), force)
     best = tune(
         config.problem,
@@ -29,6 +30,7 @@ def main(file: ConfigFile, out: Path, force: bool) -> None:
         batch_size=config.sgd.batch_size,
         ranges=True,
         progress=True,
+        check=check,
         **vars(options),
     )
     print(f"{best.objective}: {best.value:.6g} ({best.message})\n\n{_described(best, config)}")
@@ -40,7 +42,7 @@ def main(file: ConfigFile, out: Path, force: bool) -> None:
     axes, files = plot.panels(2), {}
     for label, comparison in comparisons.items():
         print(f"\n{label}, {comparison.summary()}")
-        plot.curves(*comparison.shown, axes=axes, quantities=(risk, "step_size"), label=label)
+        plot.curves(*comparison, axes=axes, quantities=(risk, "step_size"), label=label)
         files[f"{label}.csv"] = as_csv(comparison.columns())
     landscape = best.landscape()
     output.write(
@@ -77,6 +79,7 @@ def _in_training_units(value: Any, unit: str | None, step_length: float) -> str:
         "time": (-1, "steps"),
         "rate": (1, "per step"),
         "learning_rate": (0, "times the mean gradient"),
+        "gradient_norm": (0, "as the mean gradient's norm"),
         "steps": (0, "steps"),
     }.get(unit or "", (0, ""))
     return f"{brief(np.asarray(value) * step_length**power)} {meaning}"

@@ -111,7 +111,7 @@ def compressed_source(
             "With weight decay, the held-out risk can be predicted only from a start at zero. "
             "Use simulate, or leave out `test`."
         )
-    modes, moments, held_out = problem.nodes(compress and not statistics)
+    modes, moments, held_out, _ = problem.nodes(compress and not statistics)
     fields = shared_fields(problem, modes, batch_size)
     if problem.is_limit:
         return LimitSource(**fields, held_out=held_out)
@@ -168,7 +168,11 @@ def table_threshold(problem: DataProblem, rule: AnyRule, batch_size: ArrayLike) 
     value. Where they do not, or where it has no threshold, the result is infinite.
     """
     plain = problem.threshold(batch_size)
-    if not isinstance(rule, AbstractOptimiser) or rule.without_average.is_plain:
+    if not isinstance(rule, AbstractOptimiser):
+        return plain
+    if rule.clip_norm is not None:
+        return np.inf
+    if rule.without_average.is_plain:
         return plain
     fields, kind = jax.tree.flatten(
         eqx.tree_at(lambda o: o.learning_rate, rule.without_average, 0.0)

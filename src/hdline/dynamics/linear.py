@@ -10,7 +10,7 @@ from jaxtyping import Array
 from hdline.optimisers import AbstractOptimiser
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import Requirements
-from hdline.support.internals import nested_jaxprs
+from hdline.support.internals import is_linear, nested_jaxprs
 from hdline.support.numerics import Scalar, dot, epsilon, inverse, ratio
 
 
@@ -42,7 +42,12 @@ def linear_update(
 
 def anchor_of(optimiser: AbstractOptimiser) -> list[Scalar]:
     """The weight and buffers at a start of 1. A position has a 1 here, and a velocity a 0."""
-    return _shifted(optimiser.initial_vectors(jnp.ones(())), _offsets(optimiser), -1)
+    return as_followed(optimiser, optimiser.initial_vectors(jnp.ones(())))
+
+
+def as_followed(optimiser: AbstractOptimiser, vectors: list[Array]) -> list[Array]:
+    """The weights and buffers, in the form that `linear_update` acts on."""
+    return _shifted(vectors, _offsets(optimiser), -1)
 
 
 def _offsets(optimiser: AbstractOptimiser) -> list[Scalar] | None:
@@ -136,10 +141,7 @@ def linearity(optimiser: AbstractOptimiser) -> Requirements:
         gap = jnp.abs(outputs(probe, step) - terms.sum(axis=1))
         return jnp.all(gap <= 1e3 * epsilon() * (1 + jnp.abs(terms).sum(axis=1)))
 
-    example = outputs(probe, steps[1])
-    try:  # Only a linear function has a transpose. Each other operation fails in its own way.
-        jax.linear_transpose(lambda inputs: outputs(inputs, steps[1]), probe)(example)
-    except Exception:
+    if not is_linear(lambda inputs: outputs(inputs, steps[1]), probe):
         return {message: False}
     reports_start = jnp.abs(optimiser.reported_vector(anchor) - 1) <= 100 * epsilon()
     return {message: jnp.all(jax.vmap(matches)(steps)) & reports_start}

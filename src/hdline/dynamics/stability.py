@@ -37,7 +37,7 @@ from hdline.optimisers import AbstractOptimiser
 from hdline.problems.data.source import TableSource
 from hdline.problems.observables import Observables
 from hdline.problems.sources import AbstractSource, PerMode
-from hdline.rules.base import blow_up_factor, is_adaptive
+from hdline.rules.base import blow_up_factor
 from hdline.support.checks import all_met
 from hdline.support.numerics import Scalar, combine, epsilon, inverse, ratio
 
@@ -142,7 +142,8 @@ def has_threshold(optimiser: AbstractOptimiser) -> Array | bool:
     """
     optimiser = optimiser.without_average
     linear = linearity(optimiser)
-    if optimiser.reads("step") or any(met is False for met in linear.values()):
+    is_steady = optimiser.clip_norm is None and not optimiser.reads("step")
+    if not is_steady or any(met is False for met in linear.values()):
         return False
     return all_met(linear) & ~jnp.asarray(conserves_something(optimiser))
 
@@ -152,7 +153,7 @@ def blow_up_level(source: AbstractSource, optimiser: AbstractOptimiser) -> Scala
 
     The error starts at about 1. Weight decay can take it as far as the teacher's own size.
     """
-    factor = blow_up_factor(is_adaptive(optimiser.rule, source))
+    factor = blow_up_factor(optimiser.is_adaptive(source))
     return factor + 1e6 * source.fixed_sum("ss", 1) if optimiser.decays_weights else factor
 
 

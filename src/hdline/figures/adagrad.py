@@ -7,8 +7,8 @@ import numpy as np
 from hdline import problems, theory
 from hdline.figures.page import POINTS, Page, limit_and_runs
 from hdline.losses import LeastSquares, Logistic
-from hdline.ode.predict import predict
 from hdline.plot import shades
+from hdline.prediction.predict import predict
 from hdline.problems import Problem
 from hdline.rules import AdaGradNorm
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hdline.figures.page import POINTS, Page, key_for
-from hdline.ode.predict import predict
 from hdline.plot import as_text, shades
+from hdline.prediction.predict import predict
 from hdline.problems import DataProblem
 from hdline.problems.data.features import centred, random_relu, with_unit_rows
 from hdline.rules import AdaGradNorm

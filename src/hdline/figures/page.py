@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from hdline import plot
-from hdline.ode.predict import predict
+from hdline.prediction.predict import predict
 from hdline.problems import Problem
 from hdline.results import Curve
 from hdline.rules import AbstractRule

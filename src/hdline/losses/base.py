@@ -29,6 +29,12 @@ class AbstractLoss(eqx.Module):
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         """f′ at x = target + error, elementwise. `chance` is a standard normal, to draw labels."""
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        """f itself, from the same arguments. Only a rule that reads `batch_loss` needs it."""
+        raise ValueError(
+            f"The rule reads batch_loss, so {type(self).__name__} must have a `value`."
+        )
+
     @abc.abstractmethod
     def risk(self, law: Gaussian) -> Scalar:
         """h = E f."""

@@ -73,6 +73,10 @@ class CustomLoss(AbstractLoss):
     def resolution(self) -> float:
         return epsilon() if is_double() else 1e-9
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        target = 0 * target if self.residual_only else target
+        return jnp.vectorize(self.f)(target + error, target, noise)
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         target = 0 * target if self.residual_only else target
         return jnp.vectorize(jax.grad(self.f))(target + error, target, noise)

@@ -23,6 +23,10 @@ class Huber(AbstractLoss):
     def residual_only(self) -> bool:
         return True
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        slope = self.slope(error, target, noise, chance)
+        return slope * (error - noise - slope / 2)
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         return jnp.clip(error - noise, -self.threshold, self.threshold)
 

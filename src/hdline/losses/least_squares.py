@@ -18,6 +18,9 @@ class LeastSquares(AbstractLoss):
     def residual_only(self) -> bool:
         return True
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        return (error - noise) ** 2 / 2
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         return error - noise
 

@@ -100,6 +100,12 @@ class Logistic(AbstractLoss):
         if self.labels not in ("soft", "sampled"):
             raise ValueError(f"labels must be 'soft' or 'sampled', but it is {self.labels!r}.")
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        output, label = target + error, jax.nn.sigmoid(target + noise)
+        if self.labels == "sampled":
+            label = jax.scipy.special.ndtr(chance) < label
+        return jax.nn.softplus(output) - output * label
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         output, logit = target + error, target + noise
         if self.labels == "sampled":

@@ -30,6 +30,9 @@ class PhaseRetrieval(AbstractLoss):
     def is_even(self) -> bool:
         return True
 
+    def value(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
+        return self.slope(error, target, noise, chance) ** 2 / 2
+
     def slope(self, error: Array, target: Array, noise: Array, chance: Array) -> Array:
         return jnp.where(jnp.sign(target + error) == jnp.sign(target), error, error + 2 * target)
 

@@ -12,7 +12,7 @@ import optimistix
 
 from hdline.ode.layout import LIVE, RISK, State, Sum, Summary
 from hdline.ode.system import System
-from hdline.support.numerics import Scalar, dot, epsilon, is_double, ratio, root
+from hdline.support.numerics import Scalar, dot, epsilon, is_double, ratio, root, without_gradients
 
 _STRICTNESS = 10
 _PEAK_SAMPLES = 16
@@ -63,7 +63,7 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
             terms, t0, t1, y0, args, solver_state, made_jump
         )
         y1 = args.settled(y1, args.step_size(t1, y1.summary))
-        system, before, after, error = _without_gradients((args, y0, y1, error))
+        system, before, after, error = without_gradients((args, y0, y1, error))
         # At the floor of rounding there are no digits left to get right.
         at_floor = jnp.minimum(
             ratio(1e3 * system.floor, system.layout.value(before.summary, LIVE)), 1
@@ -95,10 +95,6 @@ def _peak_and_corner(
     # Where γ starts to follow, the value only has a kink, but its gradient jumps.
     engages = system.follows_watched(t1, y1) & ~system.follows_watched(t0, y0)
     return peak, ratio(jnp.maximum(fall, jnp.where(engages, last - first, 0)), jnp.abs(peak))
-
-
-def _without_gradients(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
 def _relative_error(system: System, y0: State, y1: State, estimates: State) -> Scalar:
@@ -139,7 +135,7 @@ def _relative_error(system: System, y0: State, y1: State, estimates: State) -> S
     # the output, and of its part that the target does not explain.
     now, c = system.sums(y1.summary), source.optimum
     ee, es, ss = (now(kind, 1) for kind in ("ee", "es", "ss"))
-    slack = (1e-3 if is_double() else 1e-2) * risk + negligible
+    slack = (1e-3 if is_double() else 3e-3) * risk + negligible
     for estimate in estimates.summary:
         change = system.sums(estimate)
         for shift in (c, -ratio(es, ss)):

@@ -44,9 +44,13 @@ def follow(
     times: Array,
     method: Method,
     met: Requirements,
+    start: tuple[Scalar, State] | None = None,
 ) -> tuple[Path, State, Requirements]:
-    """The path, the last state, and which of the requirements in `met` held throughout."""
-    source, y = system.source, system.initial_state()
+    """The path, the last state, and which of the requirements in `met` held throughout.
+
+    At finite d, `start` may give a later step to begin at, and the state there.
+    """
+    source, (first, y) = system.source, start or (jnp.zeros(()), system.initial_state())
     breaks, listed = system.optimiser.breaks(times[-1], source), {}
     if breaks is not None:
         can_follow = ~jnp.any(jnp.isnan(breaks))
@@ -69,8 +73,12 @@ def follow(
     )
     t, step = source.time_of(steps) + delays, steps + delays / source.step_length
     if system.is_interpolating:
-        records, y, met = _in_turns(system, (y, met), t, saves, breaks, jumps, method)
+        records, y, met = _in_turns(system, (y, met), first, t, saves, breaks, jumps, method)
         return Path(records, t, step, jnp.ones_like(t)), y, {**met, **listed}
+
+    if start is not None:
+        solved = solve_ode(system, (y, met), source.time_of(first), t, breaks, record, method)
+        return Path(solved.records, t, step, 0 * t + system.lead), solved.y, solved.met
 
     handover, is_early = source.time_of(jnp.asarray(PLAIN_STEPS, float)), steps < PLAIN_STEPS
     later = jnp.where(is_early | (times < handover), handover, times)
@@ -96,6 +104,7 @@ class _Turn(NamedTuple):
 def _in_turns(
     system: System,
     start: tuple[State, Requirements],
+    first_step: Scalar,
     times: Array,
     saves: Saves,
     breaks: Array | None,
@@ -151,7 +160,7 @@ def _in_turns(
     end = while_loop(
         lambda now: now.goes_on,
         turn,
-        _Turn(jnp.zeros(()), start[0], met, blank, jnp.asarray(True)),
+        _Turn(first_step, start[0], met, blank, jnp.asarray(True)),
         max_steps=_MOST_STRETCHES,
         kind=kind,
         checkpoints=32 if kind == "checkpointed" else None,

@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from hdline.dynamics.inputs import has_memory
 from hdline.ode.control import Controlled, controller
 from hdline.ode.jacobian import linearise
 from hdline.ode.layout import State
 from hdline.ode.rodas import Rodas
 from hdline.ode.system import System
-from hdline.support.checks import Requirements, all_met
+from hdline.optimisers import AnyRule
+from hdline.problems import AnyProblem
+from hdline.problems.sources import AbstractSource
+from hdline.support.checks import Domain, Requirements, all_met, check_scalar
 from hdline.support.kernels import may_fuse, one_kernel
-from hdline.support.numerics import Scalar, epsilon, ratio
+from hdline.support.numerics import Scalar, epsilon, is_double, ratio
 
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
 _CHECKPOINTS = 256
@@ -34,6 +38,16 @@ class Method(NamedTuple):
     adjoint: diffrax.AbstractAdjoint | None = None
     times_move: bool = False
     breaks_move: bool = False
+
+
+def check_rtol(rtol: Any) -> Array | bool:
+    lowest = 50 * epsilon()
+    domain = Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
+    return check_scalar("rtol", rtol, domain)
+
+
+def default_rtol(problem: AnyProblem | AbstractSource, rule: AnyRule) -> float:
+    return 1e-6 if is_double() and not has_memory(problem, rule) else 3e-5
 
 
 class _OneKernel(diffrax.ForwardMode):

@@ -16,12 +16,13 @@ from jaxtyping import Array, Float
 
 from hdline.dynamics.equations import square_shares
 from hdline.dynamics.linear import anchor_of, reported_shares
+from hdline.ode.averaging import Sway, mean_step
 from hdline.optimisers import AbstractOptimiser
 from hdline.problems.data.source import TableSource
 from hdline.problems.observables import Kind, Observables
 from hdline.problems.sources import AbstractSource, PerMode
-from hdline.rules import AbstractRule
-from hdline.rules.base import decide, sums_read
+from hdline.rules.base import any_batch, reads_of
+from hdline.support.checks import as_floats
 from hdline.support.numerics import Scalar, combine, dot
 
 MEANS = ("mean", "shift")
@@ -117,11 +118,12 @@ class Layout(eqx.Module):
         self,
         source: AbstractSource,
         optimiser: AbstractOptimiser,
+        sway: Sway,
         with_means: bool,
         probe: Probe | None,
     ) -> None:
         rule, shares = optimiser.rule, reported_shares(optimiser)
-        read = _sums_needed(source, rule, probe) | source.shared_sums
+        read = _sums_needed(source, optimiser, sway, probe) | source.shared_sums
         sums = {Sum(kind, power) for kind, power in read if kind not in (*_FIXED, "clock")}
         if shares is not None:
             kinds: list[Kind] = ["ee"] if source.loss.residual_only else ["ee", "es"]
@@ -155,7 +157,7 @@ class Layout(eqx.Module):
         self.clock_size = len(anchor_of(optimiser)) if ("clock", 0) in read else 0
         self.is_on_table = isinstance(source, TableSource)
         anywhere = Observables(source, lambda kind, power: jnp.ones(()), jnp.ones(()))
-        self.has_peak = rule.watch(rule.init(), anywhere) is not None
+        self.has_peak = rule.watch(rule.init(), anywhere.given(any_batch(), None)) is not None
 
     def read(self, summary: Summary) -> Shared:
         sums = {key: summary[i] for i, key in enumerate(self.sums)} | self.fixed
@@ -193,17 +195,18 @@ class Layout(eqx.Module):
 
 
 def _sums_needed(
-    source: AbstractSource, rule: AbstractRule, probe: Probe | None
+    source: AbstractSource, optimiser: AbstractOptimiser, sway: Sway, probe: Probe | None
 ) -> set[tuple[Kind, int]]:
     """The sums that the rule, the loss and the probe ask for. None of them may be infinite."""
+    rule = optimiser.rule
 
     def read(obs: Observables) -> None:
-        decide(rule, rule.init(), None, obs, obs.grad_power, None)
+        mean_step(optimiser, sway, jax.tree.map(as_floats, rule.init()), None, obs, None)
         rule.requirements(obs)
         if probe is not None:
             probe(obs)
 
-    keys = sums_read(source, read)
+    keys = reads_of(source, read).sums
     needs = {
         "distance": any(power == 0 and kind != "count" for kind, power in keys),
         "second moment": ("count", 2) in keys,

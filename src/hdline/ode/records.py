@@ -56,10 +56,7 @@ class Recorder:
 
         return jax.vmap(with_peak)(records, kept + missed)
 
-    def read(
-        self, record: Record, t: Scalar, step: Scalar | None, lead: Scalar
-    ) -> tuple[Readings, Observables]:
-        """The readings, and the observables at the point where gradients are taken."""
+    def read(self, record: Record, t: Scalar, step: Scalar | None, lead: Scalar) -> Readings:
         system, (summary, lengths, parts, modes, held_out) = self._system, self._unravel(record)
         carried = system.sums(summary, is_reported=True)
 
@@ -75,7 +72,7 @@ class Recorder:
         statistics |= {} if self._probe is None else self._probe(obs)
         step_size = system.decide(summary, obs, lead).step_size
         test_risk = None if held_out is None else self._test_risk(*held_out)
-        return Readings.of(reported, test_risk, step_size, statistics, modes), obs
+        return Readings.of(reported, test_risk, step_size, statistics, modes)
 
     def _test_risk(self, shift: Array, variance: Scalar) -> Scalar:
         source = self._system.source

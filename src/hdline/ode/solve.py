@@ -1,26 +1,42 @@
 """One prediction, from checked inputs to a curve."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
+from hdline.dynamics.inputs import check_inputs, compressed_source
 from hdline.dynamics.linear import linearity
 from hdline.dynamics.stability import must_diverge
-from hdline.ode import trust
+from hdline.losses import LeastSquares
+from hdline.ode import doubt, heavy_rows
 from hdline.ode.follow import Path, follow
-from hdline.ode.integrate import Method
+from hdline.ode.integrate import Method, default_rtol
 from hdline.ode.layout import Probe
-from hdline.ode.records import Record, Recorder
+from hdline.ode.records import Recorder
 from hdline.ode.system import System
 from hdline.optimisers import AnyRule, as_optimiser
-from hdline.problems import continuous
+from hdline.problems import AnyProblem, continuous
 from hdline.problems.sources import AbstractSource
-from hdline.results import Curve, Readings, Status, first_status, steps_at
-from hdline.support.checks import MAX_SAVED_VALUES, Requirements, all_met, check_count, enforce
+from hdline.results import Curve, Status, first_status, steps_at
+from hdline.support.checks import (
+    MAX_SAVED_VALUES,
+    Requirements,
+    all_met,
+    as_argument,
+    check_count,
+    enforce,
+)
+from hdline.support.internals import is_outermost
 from hdline.support.kernels import program
-from hdline.support.numerics import Scalar
+from hdline.support.numerics import is_traced, without_gradients
+
+_NO_LIMIT = (
+    "This step size depends on the batch in hand, which has a limit only for least squares, and "
+    "not under a running maximum. Predict at a finite d."
+)
 
 
 class Extras(NamedTuple):
@@ -29,6 +45,7 @@ class Extras(NamedTuple):
     profiles: dict[str, Array]
     with_modes: bool = False
     probe: Probe | None = None
+    with_doubt: bool = True
 
 
 class Prediction(NamedTuple):
@@ -37,6 +54,8 @@ class Prediction(NamedTuple):
     """Those of the loss and the optimiser, which may have failed."""
     is_safe: Bool[Array, ""]
     """On a table, whether the step size kept its distance from the rows' own threshold."""
+    causes: Float[Array, "intervals 3"] | None
+    """Of doubt, where there can be any."""
 
 
 @program
@@ -53,7 +72,9 @@ def solve(
         optimiser = optimiser.limit(has_steps=source.d is not None)
     enforce(linear := linearity(optimiser))
     system = System(source, optimiser, extras.with_modes or bool(extras.profiles), extras.probe)
-    recorder = Recorder(system, *extras)
+    if source.is_limit:
+        enforce({_NO_LIMIT: _has_limit(system)})
+    recorder = Recorder(system, extras.profiles, extras.with_modes, extras.probe)
     check_count(
         "times × the values kept at each", times.size * recorder.initial.size, 4 * MAX_SAVED_VALUES
     )
@@ -62,28 +83,31 @@ def solve(
     if source.d is None:
         posed |= continuous.resolves(source.modes, times[-1])
     valid = valid & all_met(posed) & all_met(met)
-    path, y, met = follow(system, recorder.record, jnp.where(valid, times, 0), method, met)
+    wanted, places = jnp.where(valid, times, 0), None
+    if extras.with_doubt and not doubt.is_exact(system):
+        probes = doubt.probe_times(source, jax.lax.stop_gradient(wanted[-1]))
+        wanted, places = _merged(probes, wanted)
+    path, y, met = follow(system, recorder.record, wanted, method, met)
     valid &= all_met(met)
+    path, lost = without_lost(system, recorder, path)
 
-    blew_up = system.has_blown_up(y.summary)
-    lost = jax.vmap(lambda record: system.has_blown_up(recorder.summary(record)))(path.records)
-    lost = jnp.cumsum(lost | ~jnp.all(jnp.isfinite(path.records), axis=1)) > 0
-    # Reading a lost record, even to discard it, would put NaN in the gradient.
-    path = path._replace(records=jnp.where(lost[:, None], recorder.initial, path.records))
-    if system.layout.has_peak:
-        path = path._replace(records=recorder.with_rising_peak(path.records, path.t))
-    readings, doubtful = _read(system, recorder, path)
+    causes, doubtful = None, jnp.asarray(False)
+    if places is not None:
+        causes = causes_along(system, recorder, jax.tree.map(lambda x: x[places[0]], path))
+        doubtful = jnp.any(doubt.doubt_of(causes) > 1)
+        path, lost = jax.tree.map(lambda x: x[places[1]], (path, lost))
+    readings, blew_up = jax.vmap(recorder.read)(*path), system.has_blown_up(y.summary)
     steps = None if source.d is None else steps_at(times, source.d, source.batch_size)
     if y.highest_step_size is None:
         diverged, is_safe = blew_up | must_diverge(source, optimiser), jnp.asarray(True)
-        # A running maximum of the mean square can run away where no real run does.
-        misleading = blew_up & system.layout.has_peak & (not source.is_limit)
+        # Where the step adapts, the mean square can run away though no real run does.
+        misleading = blew_up & (system.is_adaptive and not source.is_limit)
     else:
         assert steps is not None
-        doubtful, diverged, is_safe = trust.on_rows(
-            system, y.highest_step_size, readings.step_size, steps[-1], doubtful
+        is_near, diverged, is_safe = heavy_rows.judge(
+            system, y.highest_step_size, readings.step_size, steps[-1]
         )
-        misleading = blew_up & ~diverged
+        doubtful, misleading = doubtful | is_near, blew_up & ~diverged
         # The model's own threshold can be far above the true one, so its curve may converge.
         lost, blew_up = lost | (diverged & (path.t > 0)), blew_up | diverged
     status = first_status(
@@ -94,23 +118,62 @@ def solve(
         (doubtful, Status.untrusted),
     )
     readings = readings.masked(lost & blew_up, ~valid | (lost & ~blew_up))
-    return Prediction(Curve.of(source, times, steps, readings, status), {**posed, **met}, is_safe)
+    unchecked = {"real_steps": jnp.zeros(()), "standard_error": jnp.zeros_like(readings.risk)}
+    curve = Curve.of(source, times, steps, readings, status, **unchecked)
+    return Prediction(curve, {**posed, **met}, is_safe, causes)
 
 
-def _read(system: System, recorder: Recorder, path: Path) -> tuple[Readings, Bool[Array, ""]]:
-    """The readings, and whether any of them is to be doubted."""
+def without_lost(
+    system: System, recorder: Recorder, path: Path
+) -> tuple[Path, Bool[Array, " times"]]:
+    """The path, made safe to read, and which of its saves were lost to a blow-up or a failure."""
+    lost = jax.vmap(lambda record: system.has_blown_up(recorder.summary(record)))(path.records)
+    lost = jnp.cumsum(lost | ~jnp.all(jnp.isfinite(path.records), axis=1)) > 0
+    # Reading a lost record, even to discard it, would put NaN in the gradient.
+    path = path._replace(records=jnp.where(lost[:, None], recorder.initial, path.records))
+    if system.layout.has_peak:
+        path = path._replace(records=recorder.with_rising_peak(path.records, path.t))
+    return path, lost
 
-    def read(
-        record: Record, t: Scalar, step: Scalar | None, lead: Scalar
-    ) -> tuple[Readings, trust.Symptoms]:
-        readings, obs = recorder.read(record, t, step, lead)
-        return readings, trust.Symptoms.of(system, recorder.summary(record), obs)
 
-    if trust.is_exact(system):
-        return jax.vmap(read)(*path)[0], jnp.asarray(False)
-    # The start is read with the saves, so that the loss is compiled once.
-    start = Path(recorder.initial, *jnp.zeros(3))
-    both = jax.vmap(read)(*jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), start, path))
-    readings, now = jax.tree.map(lambda values: values[1:], both)
-    doubtful = trust.is_doubtful(system, jax.tree.map(lambda values: values[0], both[1]), now)
-    return readings, jnp.any(doubtful & (path.t > 0))
+def causes_along(system: System, recorder: Recorder, path: Path) -> Float[Array, "intervals 3"]:
+    summaries = jax.vmap(recorder.summary)(path.records)
+    return doubt.causes(*without_gradients((system, summaries, path.step)))
+
+
+def _merged(first: Array, second: Array) -> tuple[Array, list[Array]]:
+    """Two sorted arrays as one, and where each one's entries went. Ties put `first` first."""
+    places = [
+        jnp.arange(len(own)) + jnp.sum(is_before(other, own[:, None]), axis=1)
+        for own, other, is_before in ((first, second, jnp.less), (second, first, jnp.less_equal))
+    ]
+    merged = jnp.zeros(len(first) + len(second)).at[jnp.concatenate(places)]
+    return merged.set(jnp.concatenate([first, second])), places
+
+
+def _has_limit(system: System) -> bool:
+    is_squares = isinstance(system.source.loss, LeastSquares)
+    return (is_squares or not system.sway.is_direct) and not system.sway.is_watched
+
+
+def solved_curve(
+    source: AbstractSource, rule: AnyRule, times: Any, valid: Any, method: Method, extras: Extras
+) -> Curve:
+    """`solve`, raising for any requirement that is known to have failed."""
+    valid = valid if is_traced(valid) else np.asarray(valid)
+    if not is_outermost():
+        method = method._replace(times_move=is_traced(times), breaks_move=True)
+    prediction = solve(source, rule, as_argument(times), method, extras, valid)
+    enforce(prediction.requirements)
+    return prediction.curve
+
+
+def observe(
+    problem: AnyProblem, rule: AnyRule, times: Any, batch_size: Any, probe: Probe
+) -> dict[str, Any]:
+    """Any observables along the model's curve."""
+    valid = check_inputs(problem, rule, times, batch_size)
+    source = compressed_source(problem, rule, batch_size)
+    method = Method(as_argument(default_rtol(problem, rule)))
+    extras = Extras({}, probe=probe, with_doubt=False)
+    return solved_curve(source, rule, times, valid, method, extras).statistics

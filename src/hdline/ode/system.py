@@ -18,17 +18,12 @@ from hdline.dynamics.inputs import has_memory
 from hdline.dynamics.linear import anchor_of, linear_update
 from hdline.dynamics.stability import blow_up_level
 from hdline.ode import floor
+from hdline.ode.averaging import MeanStep, Sway, mean_step
 from hdline.ode.layout import LIVE, MEANS, RISK, Layout, Moments, Probe, Rates, State, Summary
 from hdline.optimisers import AbstractOptimiser
 from hdline.problems.observables import Observables, Sums
 from hdline.problems.sources import AbstractSource, ErrorMoments, PerMode
-from hdline.rules.base import (
-    Decision,
-    decide,
-    is_adaptive,
-    is_at_peak,
-    requirements_of,
-)
+from hdline.rules.base import is_at_peak, requirements_of
 from hdline.support.checks import Requirements
 from hdline.support.numerics import Scalar, ratio
 
@@ -41,6 +36,7 @@ class System(eqx.Module):
     layout: Layout
     floor: Scalar
     blow_up_level: Scalar
+    sway: Sway = eqx.field(static=True)
     is_adaptive: bool = eqx.field(static=True)
     is_interpolating: bool = eqx.field(static=True)
     """Whether the ODE passes through the discrete steps, to second order. See `ode/rodas.py`.
@@ -57,8 +53,8 @@ class System(eqx.Module):
         probe: Probe | None = None,
     ) -> None:
         self.source, self.optimiser, self.floor = source, optimiser, floor.floor_of(source)
-        self.layout = Layout(source, optimiser, with_means, probe)
-        self.is_adaptive = is_adaptive(optimiser.rule, source)
+        self.sway, self.is_adaptive = Sway.of(optimiser, source), optimiser.is_adaptive(source)
+        self.layout = Layout(source, optimiser, self.sway, with_means, probe)
         self.blow_up_level = jnp.asarray(blow_up_level(source, optimiser), float)
         self.is_interpolating = has_memory(source, optimiser)
 
@@ -84,9 +80,10 @@ class System(eqx.Module):
         met = requirements_of(self.optimiser.rule, obs, decision.step_size)
         return self.settled(y, decision.step_size), met
 
-    def _rates(self, y: State, obs: Observables, decision: Decision) -> Rates:
+    def _rates(self, y: State, obs: Observables, decision: MeanStep) -> Rates:
         source, optimiser, moments = self.source, self.optimiser, y.moments
         (lam, _, _, teacher), (alpha, beta) = source.modes, obs.drift
+        alpha, beta = alpha * decision.drift_scale, beta * decision.drift_scale
         step = obs.t / source.update_length if source.d is None else obs.step
         update = linear_update(optimiser, source, decision.step_size, step)
         optimum = [entry * source.optimum * teacher for entry in anchor_of(optimiser)]
@@ -98,6 +95,7 @@ class System(eqx.Module):
         motion = Motion.of(update, lam * alpha, None if source.is_limit else source.step_length)
         errors = (moments[n][0] if n in moments else None for n in ErrorMoments._fields)
         noise = source.noise(obs, ErrorMoments(*errors))  # pyright: ignore[reportArgumentType]
+        noise *= decision.noise_scale
 
         shared = self.layout.read(y.summary)
         if optimiser.is_plain:
@@ -113,7 +111,8 @@ class System(eqx.Module):
         clock = None
         if shared.clock is not None:
             rows = zip(*update, strict=True)
-            clock = jnp.stack([inner(row, shared.clock) - kick for row, kick in rows])
+            pull = decision.drift_scale
+            clock = jnp.stack([inner(row, shared.clock) - pull * kick for row, kick in rows])
         return Rates(rates, self.layout.rest(decision.rate, clock))
 
     def _moment_rates(self, motion: Motion, moments: Moments, noise: PerMode) -> Moments:
@@ -136,14 +135,21 @@ class System(eqx.Module):
         """How many steps ahead the rule reads its accumulators along the ODE.
 
         A real step reads one ahead. An ODE that does not interpolate is already half a step on.
+        That matters less than giving the batch its full weight, where the batch sways the step.
         """
-        return 1.0 if self.is_interpolating else 0.5
+        return 1.0 if self.is_interpolating or self.sway.needs_average else 0.5
 
-    def decide(self, summary: Summary, obs: Observables, lead: Scalar | float) -> Decision:
+    def decide(
+        self,
+        summary: Summary,
+        obs: Observables,
+        lead: Scalar | float,
+        magnified: Scalar | float = 1.0,
+    ) -> MeanStep:
         """Run the rule, which at finite d reads its accumulators `lead` steps ahead."""
         look_ahead = None if self.source.is_limit else lead * self.source.step_length
         _, accumulators, _, peak = self.layout.read(summary)
-        return decide(self.optimiser.rule, accumulators, peak, obs, obs.grad_power, look_ahead)
+        return mean_step(self.optimiser, self.sway, accumulators, peak, obs, look_ahead, magnified)
 
     def sums(self, summary: Summary, is_reported: bool = False) -> Sums:
         shared = self.layout.read(summary)
@@ -192,5 +198,9 @@ class System(eqx.Module):
         """Whether the watched quantity is at its running maximum, and γ responds to it."""
         watched, obs = self.watched(t, summary), self.observe(t, summary)
         rule, accumulators = self.optimiser.rule, self.layout.read(summary).accumulators
-        _, slope = jax.jvp(lambda p: rule.choose(accumulators, p, obs), (watched,), (jnp.ones(()),))
+
+        def step_size(peak: Scalar) -> Scalar:
+            return rule.choose(accumulators, peak, obs.given(obs.mean_batch, peak))
+
+        _, slope = jax.jvp(step_size, (watched,), (jnp.ones(()),))
         return is_at_peak(watched, self.peak(summary)) & (slope != 0)

@@ -1,19 +1,22 @@
 """The interface of an optimiser."""
 
 import abc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from hdline.problems.observables import Batch, Observables
 from hdline.problems.sources import AbstractSource
 from hdline.rules import AbstractRule, Constant
+from hdline.rules.base import Decision, decide, read_by
 from hdline.rules.schedule import FixedRate
 from hdline.schedules import FromOptax
 from hdline.support.checks import NON_NEGATIVE, Parameter, as_floats, check_parameters, parameter
-from hdline.support.numerics import Scalar
+from hdline.support.internals import uses_input
+from hdline.support.numerics import Scalar, ratio, root
 
 Buffers = PyTree[Array]
 """What an optimiser keeps beside the weights: any pytree of arrays of the weights' shape."""
@@ -89,13 +92,43 @@ class AbstractOptimiser(eqx.Module):
         return given if isinstance(given, AbstractRule) else FixedRate(given)
 
     @property
+    def clip_norm(self) -> Scalar | float | None:
+        """The norm to which a longer mean gradient is cut, before the rule or `update` sees it."""
+        return None
+
+    def decide(
+        self,
+        state: Any,
+        peak: Scalar | None,
+        obs: Observables,
+        batch: Batch,
+        look_ahead: Scalar | None,
+    ) -> Decision:
+        """Clip the batch's gradient, and run the rule on what is left."""
+        if (clip := self.clip_norm) is None:
+            return decide(self.rule, state, peak, obs, batch, look_ahead)
+        norm = root(batch.grad_power / obs.source.step_length)
+        scale = jnp.where(norm > clip, ratio(clip, norm), 1)
+        batch = batch._replace(grad_power=scale**2 * batch.grad_power)
+        return decide(self.rule, state, peak, obs, batch, look_ahead)._replace(gradient_scale=scale)
+
+    def is_adaptive(self, source: AbstractSource) -> bool:
+        """Whether the steps can respond to training, through clipping or through the rule."""
+        return self.clip_norm is not None or self.has_adaptive_rule(source)
+
+    def has_adaptive_rule(self, source: AbstractSource) -> bool:
+        return bool(jax.tree.leaves(self.rule.init())) or any(read_by(self.rule, source))
+
+    @property
     def has_constant_rate(self) -> bool:
+        """Whether every gradient gets the same factor."""
         rate = self.learning_rate
-        return isinstance(rate, Constant) or not isinstance(rate, AbstractRule)
+        is_constant = isinstance(rate, Constant) or not isinstance(rate, AbstractRule)
+        return is_constant and self.clip_norm is None
 
     @property
     def is_plain(self) -> bool:
-        """Whether the update is x ← x − learning_rate·gradient, and nothing else is kept."""
+        """Whether `update` is x ← x − learning_rate·gradient, and nothing else is kept."""
         return False
 
     @property
@@ -122,13 +155,10 @@ class AbstractOptimiser(eqx.Module):
         """Whether `update` makes any use of "step", or of "x" or a buffer that starts at x."""
         one = jnp.ones(())
 
-        def update(x: Array, step: Scalar) -> tuple[Array, Buffers]:
+        def update(x: Array = one, step: Scalar = one) -> tuple[Array, Buffers]:
             return self.update(x, self.init(x), one, one, step)
 
-        traced = jax.make_jaxpr(update)(one, one).jaxpr
-        given = traced.invars[("x", "step").index(argument)]
-        used = [*traced.outvars, *(value for equation in traced.eqns for value in equation.invars)]
-        return any(value is given for value in used)
+        return uses_input(lambda value: update(**{argument: value}), one)
 
     def initial_vectors(self, x: Array) -> list[Array]:
         """The weights and then the buffers, as the flat list in which the engines hold them."""

@@ -11,26 +11,47 @@ from jaxtyping import Array, Float
 from hdline.optimisers.averages import AbstractAverage, TailAverage
 from hdline.optimisers.base import AbstractOptimiser, AnyRule, Buffers
 from hdline.problems.sources import AbstractSource
-from hdline.support.checks import NON_NEGATIVE, Parameter, check_type, is_off, parameter
+from hdline.support.checks import (
+    NON_NEGATIVE,
+    OFF,
+    POSITIVE,
+    Parameter,
+    as_floats,
+    check,
+    check_type,
+    is_off,
+    parameter,
+)
 from hdline.support.numerics import Scalar, is_traced
+
+
+def _as_clip(value: object) -> Array | float:
+    """None is the way to say no clipping. A zero would stop all training."""
+    if value is None or type(value) is type(OFF):
+        return OFF
+    check("clip", value, POSITIVE)
+    return as_floats(value, "clip")
 
 
 @final
 class SGD(AbstractOptimiser):
     """SGD as PyTorch and Optax define it. For the mean gradient ḡ and the learning rate η:
 
-        g = ḡ + weight_decay·x
+        g = ḡ·min(1, clip/‖ḡ‖) + weight_decay·x
         y ← momentum·y + g
         x ← x − η·y, or with `nesterov`, x ← x − η·(g + momentum·y)
 
-    The reported risk has no penalty for the weights' size, and a rule is fed ḡ alone. With an
-    `average`, such as `Ema(0.999)` or `TailAverage()`, it is the risk of the averaged weights.
+    The reported risk has no penalty for the weights' size, and a rule is fed the clipped ḡ alone.
+    With an `average`, such as `Ema(0.999)` or `TailAverage()`, the risk is the averaged weights'.
     """
 
     momentum: Parameter = parameter(unit="momentum", optional=True, default=0.0)
     nesterov: bool = eqx.field(static=True, default=False)
     weight_decay: Parameter = parameter(
         NON_NEGATIVE, unit="weight_decay", optional=True, default=0.0
+    )
+    clip: Parameter = parameter(
+        NON_NEGATIVE, unit="gradient_norm", optional=True, default=None, converter=_as_clip
     )
     average: AbstractAverage | None = eqx.field(default=None, kw_only=True)
 
@@ -85,6 +106,10 @@ class SGD(AbstractOptimiser):
         return own if breaks is None else jnp.append(breaks, own)
 
     @property
+    def clip_norm(self) -> Scalar | float | None:
+        return None if is_off(self.clip) else self.clip
+
+    @property
     def is_plain(self) -> bool:
         return is_off(self.momentum) and is_off(self.weight_decay) and self.average is None
 
@@ -133,6 +158,10 @@ class _Amplified(AbstractOptimiser):
 
     def breaks(self, horizon: Scalar, source: AbstractSource) -> Float[Array, " breaks"] | None:
         return self.inner.breaks(horizon, source)
+
+    @property
+    def clip_norm(self) -> Scalar | float | None:
+        return self.inner.clip_norm
 
     @property
     def decays_weights(self) -> bool:

@@ -13,9 +13,9 @@ from hdline.losses import LeastSquares
 from hdline.optimisers.base import AnyRule
 from hdline.optimisers.sgd import as_optimiser
 from hdline.problems.modes import Modes
-from hdline.problems.observables import Observables
+from hdline.problems.observables import Batch, Observables
 from hdline.problems.sources import GaussianSource
-from hdline.rules.base import decide, sums_read
+from hdline.rules.base import any_batch, reads_of
 from hdline.rules.schedule import FixedRate
 from hdline.schedules import FromOptax
 from hdline.support.checks import (
@@ -45,8 +45,10 @@ class TrainingState(NamedTuple):
 
 def to_optax(
     rule: AnyRule, d: int | None = None, *, batch_size: int = 1
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """An Optax optimiser that takes the batch's *mean* gradient, as training loops do.
+
+    For a rule that reads `obs.batch_loss`, pass the batch's mean loss to `update` as `value`.
 
     Args:
         rule: Any optimiser or rule that needs no knowledge of K or X*.
@@ -78,8 +80,8 @@ def to_optax(
         source = source_for(like)
         return Observables(source, lambda kind, power: moved_sq, source.time_of(step), step)
 
-    reads = sums_read(
-        source_for(zero), lambda obs: decide(rule, rule.init(), None, obs, zero, zero)
+    reads, of_batch = reads_of(
+        source_for(zero), lambda obs: optimiser.decide(rule.init(), None, obs, any_batch(), zero)
     )
     if reads - {("moved", 0)}:
         raise ValueError(
@@ -88,7 +90,8 @@ def to_optax(
     needs_params, count = reads or optimiser.reads("x"), len(optimiser.initial_vectors(zero)) - 1
 
     def init(params: Params) -> Any:
-        obs, accumulators = observe(params, zero, zero), _total(rule.init())
+        obs = observe(params, zero, zero).given(any_batch(), None)
+        accumulators = _total(rule.init())
         if jax.tree.leaves(params):  # Optax also calls this with a placeholder, which has no d.
             enforce(rule.requirements(obs))
         # Copies, so that the state survives the parameters being donated.
@@ -102,20 +105,24 @@ def to_optax(
         peak = rule.watch(accumulators.value, obs)
         return TrainingState(_total(0.0), accumulators, peak, start, jnp.zeros(()), buffers)
 
-    def update(updates: Params, state: Any, params: Params = None) -> tuple[Params, Any]:
+    def update(
+        updates: Params, state: Any, params: Params = None, *, value: Any = None, **_: Any
+    ) -> tuple[Params, Any]:
+        if "loss" in of_batch and value is None:
+            raise ValueError(f"{name} needs the batch's loss: pass it to update as `value`.")
         if needs_params and params is None:
             raise ValueError(f"{name} needs the parameters: pass them to update.")
         moved_sq = _norm_sq(optax.tree.sub(params, state.start)) if reads else zero
         obs = observe(updates, state.step.value, moved_sq)
         length = obs.source.step_length
         # The summed gradient is B times the mean one, so ‖g‖²/(Bd) is Δ times the mean's norm².
-        grad_power = length * _norm_sq(updates)
-        decision = decide(rule, state.accumulators.value, state.peak, obs, grad_power, length)
+        batch = Batch(length * _norm_sq(updates), lambda: jnp.asarray(value, float))
+        decision = optimiser.decide(state.accumulators.value, state.peak, obs, batch, length)
         learning_rate = jnp.maximum(decision.step_size, 0) * length
 
         def stepped(gradient: Array, x: Array, *buffers: Array) -> tuple[Array, ...]:
-            vectors = [_wide(x), *buffers]
-            change, *changes = optimiser.changes(vectors, _wide(gradient), learning_rate, obs.step)
+            vectors, clipped = [_wide(x), *buffers], decision.gradient_scale * _wide(gradient)
+            change, *changes = optimiser.changes(vectors, clipped, learning_rate, obs.step)
             after = ((b + c).astype(b.dtype) for b, c in zip(buffers, changes, strict=True))
             return change.astype(jnp.result_type(gradient)), *after
 
@@ -129,7 +136,7 @@ def to_optax(
         kept = accumulators, decision.peak, state.start, learning_rate, tuple(buffers)
         return updates, TrainingState(state.step.add(1.0), *kept)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def reported_params(rule: AnyRule, state: optax.OptState, params: Params) -> Params:

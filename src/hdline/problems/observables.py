@@ -1,14 +1,15 @@
 """What a step-size rule may read, computed the same way in both engines."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hdline.losses.law import Gaussian
-from hdline.support.numerics import Scalar, ratio
+from hdline.support.numerics import Scalar, ratio, root
 
 if TYPE_CHECKING:
     from hdline.problems.sources import AbstractSource
@@ -27,13 +28,49 @@ mode's share in the other modes' noise. Its "clock" is no sum, but Γ = ∫γ dt
 """
 
 
+class Batch(NamedTuple):
+    """What a rule may know of the batch in hand. The mean loss is computed only if it is read."""
+
+    grad_power: Scalar
+    loss: Callable[[], Scalar]
+
+
 class Observables:
     """The state of training at one moment. Each quantity is computed only if it is read."""
+
+    peak: Scalar | None = None
+    """The running maximum of what the rule watches."""
+    _batch: Batch | None = None
 
     def __init__(
         self, source: "AbstractSource", sums: Sums, t: Scalar, step: Scalar | None = None
     ) -> None:
         self.source, self.sums, self.t, self._step = source, sums, t, step
+
+    def given(self, batch: Batch, peak: Scalar | None) -> Self:
+        """The same state, as a rule sees it during a step."""
+        during = copy.copy(self)
+        during._batch, during.peak = batch, peak
+        return during
+
+    @property
+    def mean_batch(self) -> Batch:
+        return Batch(self.mean_grad_power, lambda: self.risk)
+
+    @property
+    def grad_power(self) -> Scalar:
+        """‖g‖²/(Bd), for the summed gradient g of the batch in hand."""
+        return (self._batch or self.mean_batch).grad_power
+
+    @property
+    def batch_grad_norm(self) -> Scalar:
+        """‖g‖/B, the norm of the batch's mean gradient, as a training loop logs it."""
+        return root(self.grad_power / self.source.step_length)
+
+    @property
+    def batch_loss(self) -> Scalar:
+        """The mean loss on the batch in hand."""
+        return self.risk if self._batch is None else self._batch.loss()
 
     @property
     def step(self) -> Scalar:
@@ -82,7 +119,7 @@ class Observables:
         return self.source.square_unit * self.sums("moved", 0)
 
     @property
-    def grad_power(self) -> Scalar:
+    def mean_grad_power(self) -> Scalar:
         """G = E‖g‖²/(Bd) at this state."""
         return (
             self.source.gradient_power(self, 0)

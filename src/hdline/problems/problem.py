@@ -132,10 +132,17 @@ class Problem(eqx.Module):
 
     def limit(self) -> "Problem":
         """The same problem without its terms in 1/d, for which `predict` gives the paper's ODE."""
+        return self._as_limit(True)
+
+    def finite(self) -> "Problem":
+        """The problem that this is the limit of. A continuous spectrum stays as it is."""
+        return self._as_limit(self.weights is not None)
+
+    def _as_limit(self, is_limit: bool) -> "Problem":
         # Equinox would hold on to a `copy.copy` for ever, as a module still being built.
-        limit = jax.tree.map(lambda leaf: leaf, self)
-        object.__setattr__(limit, "is_limit", True)
-        return limit
+        other = jax.tree.map(lambda leaf: leaf, self)
+        object.__setattr__(other, "is_limit", is_limit)
+        return other
 
 
 def _eigendecomposition(covariance: Vector) -> tuple[Vector, Vector]:

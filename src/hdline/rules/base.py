@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hdline.problems.observables import Kind, Observables
+from hdline.problems.observables import Batch, Kind, Observables
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import Requirements, check_parameters
 from hdline.support.numerics import Scalar, epsilon, is_double
@@ -36,8 +36,8 @@ class AbstractRule(eqx.Module):
     def rate(self, state: Any, obs: Observables, grad_power: Scalar, step_size: Scalar) -> Any:
         """The accumulators' time derivative.
 
-        `grad_power` is ‖g‖²/(Bd) in SGD and its mean G in the ODE. Terms in `step_size` enter
-        the accumulators after γ has been chosen, and all others before.
+        `grad_power` is the batch's ‖g‖²/(Bd), and the ODE takes the mean over batches. Terms in
+        `step_size` enter the accumulators after γ has been chosen, and all others before.
         """
         return jax.tree.map(jnp.zeros_like, state)
 
@@ -58,6 +58,8 @@ class Decision(NamedTuple):
     step_size: Scalar
     rate: Any
     peak: Scalar | None
+    gradient_scale: Scalar | float = 1.0
+    """The share of the gradient that clipping leaves."""
 
 
 def decide(
@@ -65,14 +67,14 @@ def decide(
     state: Any,
     peak: Scalar | None,
     obs: Observables,
-    grad_power: Scalar,
+    batch: Batch,
     look_ahead: Scalar | None,
 ) -> Decision:
     """Run a rule once, reading γ from its accumulators as they will be `look_ahead` later."""
-    watched = rule.watch(state, obs)
+    watched = rule.watch(state, obs.given(batch, peak))
     if watched is not None:
         peak = watched if peak is None else jnp.where(is_at_peak(watched, peak), watched, peak)
-    ahead = state
+    ahead, obs, grad_power = state, obs.given(batch, peak), batch.grad_power
     if look_ahead is not None:
         growth = rule.rate(state, obs, grad_power, jnp.zeros(()))
         ahead = jax.tree.map(lambda value, rate: value + look_ahead * rate, state, growth)
@@ -95,31 +97,49 @@ def requirements_of(rule: AbstractRule, obs: Observables, step_size: Scalar) -> 
     return {**rule.requirements(obs), message: is_positive & (step_size < jnp.inf)}
 
 
-def sums_read(source: AbstractSource, read: Callable[[Observables], Any]) -> set[tuple[Kind, int]]:
-    """The sums over modes that a function of the observables asks for, found by a dry run."""
-    keys = set()
+class Reads(NamedTuple):
+    """What a function asks of the observables."""
+
+    sums: set[tuple[Kind, int]]
+    batch: set[Literal["gradient", "loss"]]
+
+
+def reads_of(source: AbstractSource, read: Callable[[Observables], Any]) -> Reads:
+    """Found by a dry run."""
+    reads = Reads(set(), set())
 
     def record(kind: Kind, power: int) -> Scalar:
-        keys.add((kind, power))
+        reads.sums.add((kind, power))
         return jnp.ones(())
 
-    eqx.filter_eval_shape(lambda: read(Observables(source, record, jnp.ones(()))))
-    return keys
+    class Recording(Observables):
+        @property
+        def grad_power(self) -> Scalar:
+            reads.batch.add("gradient")
+            return super().grad_power
+
+        @property
+        def batch_loss(self) -> Scalar:
+            reads.batch.add("loss")
+            return super().batch_loss
+
+    eqx.filter_eval_shape(lambda: read(Recording(source, record, jnp.ones(()))))
+    return reads
 
 
-def sums_read_by(rule: AbstractRule, source: AbstractSource) -> set[tuple[Kind, int]]:
-    """The sums over modes that the rule needs, beyond the gradient that it is handed."""
+def read_by(rule: AbstractRule, source: AbstractSource) -> Reads:
+    """What the rule needs, beyond the gradient's power that its `rate` is handed."""
 
     def run(obs: Observables) -> None:
-        decide(rule, rule.init(), None, obs, jnp.ones(()), None)
+        decide(rule, rule.init(), None, obs, any_batch(), None)
         rule.requirements(obs)
 
-    return sums_read(source, run)
+    return reads_of(source, run)
 
 
-def is_adaptive(rule: AbstractRule, source: AbstractSource) -> bool:
-    """Whether γ can respond to training, through an accumulator or an observable."""
-    return bool(jax.tree.leaves(rule.init()) or sums_read_by(rule, source))
+def any_batch() -> Batch:
+    """For a dry run, or for a moment at which no batch has been drawn."""
+    return Batch(jnp.zeros(()), lambda: jnp.zeros(()))
 
 
 def blow_up_factor(adaptive: bool) -> float:

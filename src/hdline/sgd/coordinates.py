@@ -17,9 +17,6 @@ from hdline.problems.modes import Modes, all_modes, cached, has_concrete_arrays,
 from hdline.support.checks import as_floats
 from hdline.support.numerics import ratio
 
-_SMALLEST_REDUCED = 12
-"""Below this dimension, plain coordinates cost less than a χ² draw."""
-
 
 class Coordinates(NamedTuple):
     """The modes end with n + 1 groups, each with a coordinate for every large eigenspace.
@@ -31,18 +28,23 @@ class Coordinates(NamedTuple):
     hidden: Float[Array, " eigenspaces"]
 
 
+def smallest_reduced(vectors: int) -> int:
+    """In an eigenspace of fewer dimensions, plain coordinates cost less than a χ² draw."""
+    return 11 + vectors
+
+
 def coordinates_of(problem: Problem, vectors: int | None) -> Coordinates:
     """For a linear optimiser that keeps this many `vectors`. With None, every mode is kept."""
     if vectors is not None and has_concrete_arrays(problem):
-        return cached(problem, _reduce, vectors)
+        return cached(problem, reduced, vectors)
     every = cached(problem, Modes.on_device) if has_concrete_arrays(problem) else all_modes(problem)
     return Coordinates(every, as_floats(np.zeros(0)))
 
 
-def _reduce(modes: Modes, vectors: int) -> Coordinates:
+def reduced(modes: Modes, vectors: int) -> Coordinates:
     ordered, firsts, _ = sort(modes)
     sizes = np.diff(firsts, append=len(modes.eigenvalues))
-    large = sizes >= _SMALLEST_REDUCED + vectors - 1
+    large = sizes >= smallest_reduced(vectors)
     if large.any():
         along, across = (axis.take(large) for axis in merge(ordered, firsts))
         empty = across._replace(teacher=np.zeros(large.sum()))

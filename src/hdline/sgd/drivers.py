@@ -76,11 +76,12 @@ def drive_from_host(
 
     def drive_lane(first_run: int) -> tuple[Readings, Status]:
         indices = np.arange(first_run, first_run + width)
-        lane = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), _lane.shapes(plan, indices))
-        lane, done, chunk, results = plan.devices.share_out(lane), 0, 1, None
+        lane, done, chunk, results = plan.devices.share_out(blank_lane(plan, indices)), 0, 1, None
         while done < blocks and not cancelled.is_set():
             stop, began = min(done + chunk, blocks), time.perf_counter()
-            lane, results, met, over = _advance(plan, indices, lane, np.int32(done), np.int32(stop))
+            lane, results, met, over = advance_lane(
+                plan, indices, lane, np.int32(done), np.int32(stop)
+            )
             if done == 0 and plan.settings is None:
                 enforce(met)
             stop = blocks if np.all(np.asarray(over)) else stop
@@ -107,13 +108,18 @@ def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | No
     return jax.vmap(functools.partial(one, plan.rule))(indices, lane)
 
 
+def blank_lane(plan: Plan, indices: Any) -> Run:
+    """Room for these runs. `advance_lane` begins them when it is asked for the first block."""
+    return jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), _lane.shapes(plan, indices))
+
+
 @program
 def _lane(plan: Plan, indices: Any) -> Run:
     return _each(plan, lambda trainer, *_: begin(trainer, plan.saves), indices, None)
 
 
 @program
-def _advance(
+def advance_lane(
     plan: Plan, indices: Any, lane: Run, first: Any, stop: Any
 ) -> tuple[Run, tuple[Readings, Status], Requirements, Array]:
     """The lane, its results so far, what held at the start, and which runs have overflowed.

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from hdline.dynamics.linear import anchor_of
+from hdline.optimisers import AbstractOptimiser
 from hdline.problems.modes import Modes
+from hdline.problems.observables import Batch
 from hdline.rules import AbstractRule
 from hdline.sgd.coordinates import emptying_spare
 from hdline.sgd.draws import chi_squares, normals
 from hdline.sgd.sampler import AbstractSampler
-from hdline.support.numerics import Scalar, dot, epsilon, ratio
+from hdline.support.numerics import dot, epsilon, ratio
 
 _LARGEST_LITERAL_BATCH = 2
 
@@ -50,6 +53,9 @@ class GaussianSampler(AbstractSampler):
     def draws_per_step(self) -> int:
         return sum(rows * columns for rows, columns in self._shapes)
 
+    def work_per_step(self, optimiser: AbstractOptimiser) -> float:
+        return self.draws_per_step + self.unscaled.error.size * len(anchor_of(optimiser)) ** 2 / 4
+
     def draw_block(self, key: PRNGKeyArray) -> Draws:
         keys, length = jax.random.split(key, 3), self.block_length
         directions, per_example = (
@@ -59,12 +65,13 @@ class GaussianSampler(AbstractSampler):
             return Draws(directions, per_example, jnp.zeros((length, 0)))
         return Draws(directions, per_example, jnp.sqrt(chi_squares(keys[2], self.hidden, length)))
 
-    def gradient(self, position: Array, sample: Draws) -> tuple[Array, Scalar]:
-        drawn = self._drawn
+    def gradient(self, position: Array, sample: Draws) -> tuple[Array, Batch]:
+        drawn, loss = self._drawn, self.source.loss
         scale, error = jnp.sqrt(self.unscaled.eigenvalues), position[:drawn]
         if self._is_literal:
             examples = self.examples(sample)
-            slopes = self.slopes(dot(examples, error), sample)
+            arguments = self._loss_arguments(dot(examples, error), self._targets(sample), sample)
+            slopes = loss.slope(*arguments)
             gradient = jnp.sum(slopes[:, None] * examples, axis=0)
         else:
             # The slopes see only each example's components in the plane of the error and the
@@ -74,14 +81,16 @@ class GaussianSampler(AbstractSampler):
             errors, targets = (
                 jnp.sum(jnp.sum(plane * v, axis=1)[:, None] * in_plane, axis=0) for v in seen
             )
-            slopes = self._slopes(errors, targets, sample)
+            arguments = self._loss_arguments(errors, targets, sample)
+            slopes = loss.slope(*arguments)
             rest = jnp.sqrt(jnp.sum(slopes**2)) * sample.directions[0].astype(float)
             along = jnp.sum(in_plane * slopes, axis=1) - jnp.sum(plane * rest, axis=1)
             gradient = scale[:drawn] * (rest + jnp.sum(along[:, None] * plane, axis=0))
         if self.hidden.size:
             spare = jnp.sqrt(jnp.sum(slopes**2)) * scale[drawn:] * sample.hidden
             gradient = jnp.concatenate([gradient, spare])
-        return gradient, dot(gradient, gradient)
+        batch = self.batch_of(dot(gradient, gradient), lambda: jnp.mean(loss.value(*arguments)))
+        return gradient, batch
 
     def rotated(self, vectors: list[Array], changes: list[Array]) -> list[Array]:
         return emptying_spare(vectors, changes, self.hidden.size) if self.hidden.size else changes
@@ -94,14 +103,19 @@ class GaussianSampler(AbstractSampler):
         return jnp.sqrt(self.unscaled.eigenvalues[: self._drawn]) * samples.directions.astype(float)
 
     def slopes(self, outputs: Array, sample: Draws) -> Array:
-        targets = jnp.sum(self.examples(sample) * self.unscaled.teacher[: self._drawn], axis=1)
-        return self._slopes(outputs, targets, sample)
+        arguments = self._loss_arguments(outputs, self._targets(sample), sample)
+        return self.source.loss.slope(*arguments)
 
-    def _slopes(self, errors: Array, targets: Array, sample: Draws) -> Array:
+    def _targets(self, sample: Draws) -> Array:
+        return jnp.sum(self.examples(sample) * self.unscaled.teacher[: self._drawn], axis=1)
+
+    def _loss_arguments(
+        self, errors: Array, targets: Array, sample: Draws
+    ) -> tuple[Array, Array, Array, Array]:
         source, (noise, chance, *_) = self.source, sample.per_example.astype(float)
         if not source.loss.residual_only:
             errors = errors + (source.optimum - 1) * targets
-        return source.loss.slope(errors, targets, source.noise_std * noise, chance)
+        return errors, targets, source.noise_std * noise, chance
 
     @property
     def _is_literal(self) -> bool:

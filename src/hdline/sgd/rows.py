@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from hdline.dynamics.linear import anchor_of
+from hdline.optimisers import AbstractOptimiser
 from hdline.problems import DataProblem
 from hdline.problems.data.basis import Quadratic
-from hdline.problems.observables import Kind
+from hdline.problems.observables import Batch, Kind
 from hdline.rules import AbstractRule
-from hdline.rules.base import sums_read_by
+from hdline.rules.base import read_by
 from hdline.sgd.sampler import AbstractSampler
 from hdline.support.checks import as_floats
 from hdline.support.numerics import Scalar, dot, is_double
@@ -53,7 +55,7 @@ class RowSampler(AbstractSampler):
 
     def prepared(self, rule: AbstractRule) -> Self:
         source, top_heavy = self.source.rescaled(), None
-        if ("power", 1) in sums_read_by(rule, source):
+        if ("power", 1) in read_by(rule, source).sums:
             squares = dot(self.rows.features.astype(float), self.rows.vectors) ** 2
             top_heavy = dot(squares, source.modes.eigenvalues[1 :: len(self.rows.start)])
         return dataclasses.replace(self, source=source, top_heavy=top_heavy)
@@ -66,6 +68,14 @@ class RowSampler(AbstractSampler):
     def numbers_per_run(self) -> int:
         columns, d = self.rows.start.shape
         return self.block_length * self.batch_size + 8 * d * (columns + self.batch_size)
+
+    def work_per_step(self, optimiser: AbstractOptimiser) -> float:
+        """A rule that reads the risk needs a product with K, and some need one with every row."""
+        kinds = {kind for kind, _ in read_by(optimiser.rule, self.source).sums}
+        products = self.batch_size + 2 * len(anchor_of(optimiser))
+        products += self.rows.vectors.shape[1] * bool(kinds & {"ee", "es"}) / 4
+        products += len(self.rows.norms) * ("power" in kinds) / 4
+        return 6 * self.batch_size + products * self.rows.start.size / 8
 
     def draw_block(self, key: PRNGKeyArray) -> Int[Array, "steps batch"]:
         shape = self.block_length, self.batch_size
@@ -91,14 +101,16 @@ class RowSampler(AbstractSampler):
     def slopes(self, outputs: Array, sample: Array) -> Float[Array, "columns batch"]:
         return outputs + _take(self.rows.residuals, sample).T
 
-    def gradient(self, position: Array, sample: Array) -> tuple[Array, Scalar]:
+    def gradient(self, position: Array, sample: Array) -> tuple[Array, Batch]:
         examples = self.examples(sample)
         slopes = self.slopes(dot(position.astype(examples.dtype), examples.T).astype(float), sample)
         if self.batch_size == 1:
             norm_sq = jnp.sum(slopes**2) * _take(self.rows.norms, sample)[0]
-            return slopes * examples.astype(float), norm_sq
-        gradient = dot(slopes.astype(examples.dtype), examples).astype(float)
-        return gradient, dot(gradient.ravel(), gradient.ravel())
+            gradient = slopes * examples.astype(float)
+        else:
+            gradient = dot(slopes.astype(examples.dtype), examples).astype(float)
+            norm_sq = dot(gradient.ravel(), gradient.ravel())
+        return gradient, self.batch_of(norm_sq, lambda: jnp.sum(slopes**2) / (2 * self.batch_size))
 
     def test_risk(self, position: Array) -> Scalar | None:
         held_out = self.rows.held_out

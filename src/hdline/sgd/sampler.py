@@ -2,13 +2,15 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from hdline.problems.observables import Kind
+from hdline.optimisers import AbstractOptimiser
+from hdline.problems.observables import Batch, Kind
 from hdline.problems.sources import AbstractSource
 from hdline.rules import AbstractRule
 from hdline.support.kernels import on_cpu
@@ -36,6 +38,10 @@ class AbstractSampler(eqx.Module):
     def draws_per_step(self) -> int: ...
 
     @abc.abstractmethod
+    def work_per_step(self, optimiser: AbstractOptimiser) -> float:
+        """Roughly what a step of one run costs, in units of drawing and using a normal number."""
+
+    @abc.abstractmethod
     def draw_block(self, key: PRNGKeyArray) -> Sample:
         """The samples of `block_length` steps, stacked."""
 
@@ -47,8 +53,8 @@ class AbstractSampler(eqx.Module):
         """The position of X₀."""
 
     @abc.abstractmethod
-    def gradient(self, position: Array, sample: Sample) -> tuple[Array, Scalar]:
-        """The batch's summed gradient, and its squared norm."""
+    def gradient(self, position: Array, sample: Sample) -> tuple[Array, Batch]:
+        """The batch's summed gradient, and what a rule may know of the batch."""
 
     @abc.abstractmethod
     def error(self, position: Array) -> Float[Array, " modes"]:
@@ -77,6 +83,10 @@ class AbstractSampler(eqx.Module):
     def numbers_per_run(self) -> int:
         """Roughly how many numbers a run works on within a block."""
         return self.block_length * self.draws_per_step
+
+    def batch_of(self, norm_sq: Scalar, loss: Callable[[], Scalar]) -> Batch:
+        """For a summed gradient of this squared norm."""
+        return Batch(norm_sq * (1 / (self.source.batch_size * self.source.dimension)), loss)
 
     def prepared(self, rule: AbstractRule) -> Self:
         """With what is worked out once on the device, before the first step."""

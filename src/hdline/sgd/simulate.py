@@ -92,8 +92,7 @@ def plan_for(
     # A stack of settings all have the structure of the first.
     first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, rule) if settings else rule
     if isinstance(problem, DataProblem):
-        _check_start(problem, first)
-        sampler, is_allowed = _row_sampler(problem, as_optimiser(rule), batch_size), True
+        sampler, is_allowed = row_sampler(problem, as_optimiser(rule), batch_size), True
     else:
         sampler, is_allowed = _gaussian_sampler(problem, first, batch_size)
     steps, limit = steps_at(times, problem.d, batch_size), float(_MAX_BLOCKS * sampler.block_length)
@@ -113,7 +112,8 @@ def _check_start(problem: DataProblem, rule: AnyRule) -> None:
         )
 
 
-def _row_sampler(problem: DataProblem, optimiser: AbstractOptimiser, batch_size: int) -> RowSampler:
+def row_sampler(problem: DataProblem, optimiser: AbstractOptimiser, batch_size: int) -> RowSampler:
+    _check_start(problem, optimiser)
     check_count("batch_size × features", batch_size * problem.d, _MAX_BATCH_ENTRIES)
     modes = problem.keep(("modes", is_double()), lambda: problem.basis.modes().on_device())
     # Only a constant rate is judged by the threshold, which takes passes over the rows.

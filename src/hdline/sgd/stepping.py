@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hdline.rules.base import sums_read_by
+from hdline.rules.base import any_batch, read_by
 from hdline.sgd.sampler import Sample
 from hdline.sgd.trainer import Learner, RuleState, Trainer
 from hdline.support.kernels import on_cpu, one_kernel
@@ -41,11 +41,11 @@ def take_steps(
     """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`.
 
     `by_gram` asks for matrix products, which pay when many settings share the samples, and on an
-    accelerator. They serve plain SGD, with a rule that does not read the position at every step.
+    accelerator. They serve plain SGD, with a rule that reads nothing of the position or batch.
     """
     sampler, optimiser = trainer.sampler, trainer.optimiser
     by_gram = by_gram and sampler.has_examples and optimiser.is_plain
-    if not by_gram or sums_read_by(optimiser.rule, sampler.source):
+    if not by_gram or any(read_by(optimiser.rule, sampler.source)):
 
         def step(k: Array, learner: Learner) -> Learner:
             return trainer.step(learner, steps_before + k.astype(float), sample_at(samples, k))
@@ -84,14 +84,12 @@ def _by_gram(
         )
         slopes = sampler.slopes(own(outputs, axis=-1), sample_at(samples, k))
         pulls = jnp.sum(slopes[..., None] * own(gram), axis=-2)
-        now, norm_sq = (
-            learner._replace(rule_state=rule_state),
-            jnp.sum(own(pulls, axis=-1) * slopes),
-        )
-        learning_rate, rule_state = trainer.learning_rate(now, count, norm_sq)
+        now = learner._replace(rule_state=rule_state)
+        seen = sampler.batch_of(jnp.sum(own(pulls, axis=-1) * slopes), any_batch().loss)
+        decision, rule_state = trainer.adapt(now, trainer.observe(now, count), seen)
 
         def updated(x: Array, gradient: Array) -> Array:
-            return x + trainer.optimiser.changes([x], gradient / batch, learning_rate, count)[0]
+            return x + trainer.changes([x], gradient, decision, count)[0]
 
         gained = jnp.where(jnp.arange(size) // batch == k, jnp.tile(slopes, size // batch), 0)
         return updated(outputs, pulls), updated(amounts, gained), rule_state

@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool
 
 from hdline.dynamics.stability import blow_up_level
 from hdline.optimisers import AbstractOptimiser, AnyRule, as_optimiser
-from hdline.problems.observables import Observables, statistics_of
+from hdline.problems.observables import Batch, Observables, statistics_of
 from hdline.results import Readings
-from hdline.rules.base import Decision, decide, requirements_of
+from hdline.rules.base import Decision, any_batch, requirements_of
 from hdline.sgd.sampler import AbstractSampler, Sample
 from hdline.support.checks import Requirements, all_met
 from hdline.support.numerics import Scalar, Total
@@ -55,37 +55,33 @@ class Trainer(eqx.Module):
 
     def step(self, learner: Learner, step: Scalar, sample: Sample) -> Learner:
         vectors, sampler = learner.vectors, self.sampler
-        gradient, norm_sq = sampler.gradient(learner.position, sample)
-        learning_rate, rule_state = self.learning_rate(learner, step, norm_sq)
+        gradient, batch = sampler.gradient(learner.position, sample)
+        decision, rule_state = self.adapt(learner, self.observe(learner, step), batch)
         values = [origin + own for origin, own in zip(self.origins, vectors.value, strict=True)]
-        changes = self.optimiser.changes(values, gradient / sampler.batch_size, learning_rate, step)
+        changes = self.changes(values, gradient, decision, step)
         # Only for repeated eigenvalues does the sampler add anything: a turn of its coordinates.
         return Learner(vectors.add(sampler.rotated(vectors.value, changes)), rule_state)
 
-    def learning_rate(
-        self, learner: Learner, step: Scalar, norm_sq: Scalar
-    ) -> tuple[Scalar, RuleState]:
-        """γB/d for a summed gradient of this squared norm, and the rule's state after the step."""
-        step_size, rule_state = self._adapt(learner, self.observe(learner, step), norm_sq)
-        return step_size * self.sampler.source.step_length, rule_state
-
-    def _adapt(
-        self, learner: Learner, obs: Observables, norm_sq: Scalar
-    ) -> tuple[Scalar, RuleState]:
-        source, before = self.sampler.source, learner.rule_state
-        grad_power = norm_sq * (1 / (source.batch_size * source.dimension))
-        step_size, rates, peak = self._decide(before, obs, grad_power)
-        gained = jax.tree.map(lambda rate: source.step_length * rate, rates)
-        met = all_met(requirements_of(self.optimiser.rule, obs, step_size))
+    def adapt(self, learner: Learner, obs: Observables, batch: Batch) -> tuple[Decision, RuleState]:
+        """The step size and any clipping for this batch, and the rule's state after the step."""
+        before, length = learner.rule_state, self.sampler.source.step_length
+        decision = self.optimiser.decide(before.accumulators.value, before.peak, obs, batch, length)
+        gained = jax.tree.map(lambda rate: length * rate, decision.rate)
+        obs = obs.given(batch, decision.peak)
+        met = all_met(requirements_of(self.optimiser.rule, obs, decision.step_size))
         # Once the gradient overflows, any rule gives nonsense. That is divergence, and not a fault
         # of the rule's.
-        has_overflowed = ~(grad_power < float(jnp.finfo(grad_power.dtype).max) ** 0.8)
+        has_overflowed = ~(batch.grad_power < float(jnp.finfo(batch.grad_power.dtype).max) ** 0.8)
         valid = before.valid & (met | has_overflowed)
-        return step_size, RuleState(before.accumulators.add(gained), peak, valid)
+        return decision, RuleState(before.accumulators.add(gained), decision.peak, valid)
 
-    def _decide(self, state: RuleState, obs: Observables, grad_power: Scalar) -> Decision:
-        rule, look_ahead = self.optimiser.rule, self.sampler.source.step_length
-        return decide(rule, state.accumulators.value, state.peak, obs, grad_power, look_ahead)
+    def changes(
+        self, values: list[Array], gradient: Array, decision: Decision, step: Scalar
+    ) -> list[Array]:
+        """The optimiser's update, for a batch's summed gradient."""
+        mean_gradient = gradient * (decision.gradient_scale / self.sampler.batch_size)
+        learning_rate = decision.step_size * self.sampler.source.step_length
+        return self.optimiser.changes(values, mean_gradient, learning_rate, step)
 
     def initial_learner(self) -> Learner:
         start, rule = self.sampler.start(), self.optimiser.rule
@@ -93,13 +89,17 @@ class Trainer(eqx.Module):
         buffers = [value - origin for value, origin in zip(buffers, self.origins[1:], strict=True)]
         rule_state = RuleState(Total.of(rule.init()), None, jnp.asarray(True))
         learner = Learner(Total.of([start, *buffers]), rule_state)
-        peak = rule.watch(rule_state.accumulators.value, self.observe(learner, jnp.zeros(())))
+        obs = self.observe(learner, jnp.zeros(())).given(any_batch(), None)
+        peak = rule.watch(rule_state.accumulators.value, obs)
         return learner._replace(rule_state=rule_state._replace(peak=peak))
 
     def requirements(self) -> Requirements:
         learner, rule = self.initial_learner(), self.optimiser.rule
         obs = self.observe(learner, jnp.zeros(()))
-        step_size = self._decide(learner.rule_state, obs, jnp.zeros(())).step_size
+        # A rule may divide by the gradient, so it is shown a batch of the usual size.
+        power = obs.fisher * obs.sums("count", 1) * obs.source.eigenvalue_unit
+        obs = obs.given(batch := Batch(power, lambda: obs.risk), learner.rule_state.peak)
+        step_size = self.adapt(learner, obs, batch)[0].step_size
         return {**self.sampler.source.requirements, **requirements_of(rule, obs, step_size)}
 
     def observe(self, learner: Learner, step: Scalar, position: Array | None = None) -> Observables:
@@ -120,9 +120,8 @@ class Trainer(eqx.Module):
     ) -> tuple[Readings, Bool[Array, ""]]:
         """The reported weights before a step, the γ that it will use, and whether that is valid."""
         sampler, obs = self.sampler, self.observe(learner, step)
-        step_size, rule_state = self._adapt(
-            learner, obs, sampler.gradient(learner.position, sample)[1]
-        )
+        _, batch = sampler.gradient(learner.position, sample)
+        (step_size, *_), rule_state = self.adapt(learner, obs, batch)
         reported = self.optimiser.reported_vector(learner.vectors.value)
         obs = obs if reported is learner.position else self.observe(learner, step, reported)
         error, teacher = sampler.error(reported), sampler.source.modes.teacher

@@ -143,8 +143,8 @@ def parameter(
 
     `unit` tells `tune` where to look for a good value. It is "step_size", "distance", "gradient",
     "time" or "rate"; or in a training loop's terms "learning_rate", "steps", "weight_decay",
-    "momentum" or "decay". Without one, `tune` searches around the given value. The last two
-    units lie from 0 to below 1, and any other field is positive unless `domain` says otherwise.
+    "gradient_norm", "momentum" or "decay". Without one, `tune` searches around the given value. The
+    last two lie from 0 to below 1, and any other field is positive unless `domain` says otherwise.
 
     A field that is not `tunable` is always frozen. An `optional` field may be a plain zero, which
     switches its feature off: see `is_off`. `options` go to `equinox.field`.
@@ -159,11 +159,12 @@ class _Off(float):
     """A zero that is no leaf of a pytree, so that `jit` and `vmap` leave it a known zero."""
 
 
-jax.tree_util.register_pytree_node(_Off, lambda _: ((), None), lambda *_: _Off())
+OFF = _Off()
+jax.tree_util.register_pytree_node(_Off, lambda _: ((), None), lambda *_: OFF)
 
 
 def _off_or_floats(value: Any) -> Array | float:
-    return _Off() if is_off(value) else as_floats(value)
+    return OFF if is_off(value) else as_floats(value)
 
 
 def is_off(value: Parameter) -> bool:

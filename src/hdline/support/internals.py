@@ -4,7 +4,7 @@ Each name here has a test in tests/test_internals.py that fails if its behaviour
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -33,6 +33,23 @@ def nested_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     yield jaxpr
     for inner in subjaxprs(jaxpr):
         yield from nested_jaxprs(inner)
+
+
+def uses_input(function: Callable[[Any], Any], argument: Any) -> bool:
+    """Whether a function makes any use of its argument."""
+    traced = jax.make_jaxpr(function)(argument).jaxpr
+    used = [*traced.outvars, *(value for equation in traced.eqns for value in equation.invars)]
+    return any(value is given for value in used for given in traced.invars)
+
+
+def is_linear(function: Callable[[Any], Any], argument: Any) -> bool:
+    """Whether a function uses only linear operations. It may still add a constant."""
+    example = function(argument)
+    try:  # Only a linear function has a transpose. Each other operation fails in its own way.
+        jax.linear_transpose(function, argument)(example)
+    except Exception:
+        return False
+    return True
 
 
 def is_search(equation: Equation) -> bool:

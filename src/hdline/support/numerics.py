@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -19,6 +20,10 @@ _SMALL_PRODUCTS_ARE_SERIAL = jax.__version_info__ >= (0, 12)
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def without_gradients(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
 def epsilon() -> float:

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, cells: np.ndarray, curve: Curve, **more: Any) -> "Outcome":
-        names = ("t", "steps", *CURVES)
+        names = ("t", "steps", "real_steps", "standard_error", *CURVES)
         values = {n: np.asarray(v) for n in names if (v := getattr(curve, n)) is not None}
         (code,) = jax.tree.leaves(curve.status)
         return cls(cells, {**values, "status": np.asarray(code, np.int8), **more})
@@ -39,6 +39,9 @@ class Outcome(NamedTuple):
         if is_transient(error):
             raise error
         return cls(cells, {}, str(error) or type(error).__name__)
+
+    def take(self, index: Any) -> "Outcome":
+        return Outcome(self.cells[index], {name: x[index] for name, x in self.values.items()})
 
 
 class Batch(NamedTuple):

@@ -16,10 +16,9 @@ from hdline.losses.law import Gaussian
 from hdline.optimisers import AnyRule, as_optimiser
 from hdline.problems import DataProblem
 from hdline.problems.modes import Modes
-from hdline.problems.observables import Observables
+from hdline.problems.observables import Batch, Observables
 from hdline.problems.sources import GaussianSource
 from hdline.results import Curve, Status
-from hdline.rules.base import decide
 from hdline.support.failures import is_transient
 from hdline.support.internals import nested_jaxprs
 from hdline.sweeps.grid import Grid, Group
@@ -110,7 +109,7 @@ def _code_for(leaves: tuple[Any, ...], structure: Any) -> str:
         )
         update = optimiser.changes(vectors, x, x, x), optimiser.reported_vector(vectors)
         means = loss.risk(law), loss.fisher(law), loss.slope(x, x, x, x)
-        return means, update, decide(rule, rule.init(), None, obs, x, x)
+        return means, update, optimiser.decide(rule.init(), None, obs, Batch(x, lambda: x), x)
 
     return _code(jax.jit(step), *shapes)
 

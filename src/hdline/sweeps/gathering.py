@@ -47,7 +47,8 @@ class Gatherer:
 
         variables = {}
         for name, values in sorted(self._values.items()):
-            rest = [*runs, time] if name in CURVES else [time] if name in ("t", "steps") else None
+            is_in_time = name in ("t", "steps", "standard_error")
+            rest = [*runs, time] if name in CURVES else [time] if is_in_time else None
             entries = [f"{name}_entry"] * (values.ndim - 1)
             # A field's axis has the field's name, which the curve of γ may share.
             label = f"{name}_curve" if name in [axis.name for axis in axes] else name
@@ -92,12 +93,15 @@ def named_cells(chosen: xarray.DataArray) -> str:
 def report_failures(results: xarray.Dataset) -> None:
     """Means and minima skip NaN, so a failed cell could otherwise go unseen."""
     status = results["status"]
-    counts = [f"{n:,} {name}" for name in FAILURES if (n := int((status == name).sum()))]
+    has_failed = status.isin(FAILURES) | results["risk"].isnull().any(results["risk"].dims[-1:])
+    counts = [
+        f"{n:,} {name}" for name in STATUSES if (n := int((has_failed & (status == name)).sum()))
+    ]
     if counts:
         logging.getLogger("hdline").warning(
             "Of the sweep's %s results, some failed (%s): %s. %s",
             f"{status.size:,}",
             ", ".join(counts),
-            named_cells(status.isin(FAILURES)),
+            named_cells(has_failed),
             results.attrs["errors"].partition("\n")[0],
         )

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 from hdline.dynamics.inputs import compressed_source
-from hdline.ode.integrate import Method
-from hdline.ode.predict import default_rtol
+from hdline.ode.integrate import Method, default_rtol
 from hdline.ode.solve import Extras, solve
 from hdline.optimisers import AnyRule
 from hdline.problems.sources import AbstractSource

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 import timeit
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,13 +14,22 @@ import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from hdline.ode.predict import check_rtol
+from hdline.ode.integrate import check_rtol
+from hdline.prediction.real_start import BUDGET
 from hdline.sgd.draws import as_threefry
 from hdline.sgd.simulate import PROGRESS_FORMAT
-from hdline.support.checks import MAX_SAVED_VALUES, check_count, check_times
+from hdline.support.checks import (
+    MAX_SAVED_VALUES,
+    POSITIVE,
+    check_count,
+    check_scalar,
+    check_times,
+    check_type,
+)
 from hdline.support.internals import is_outermost
 from hdline.support.numerics import is_double
 from hdline.sweeps.cells import Batch, Outcome, batches
+from hdline.sweeps.checking import seconds_to_check, with_checks
 from hdline.sweeps.costs import Costs
 from hdline.sweeps.fingerprint import WatchedGrid, objective_code, traits
 from hdline.sweeps.gathering import FORMAT_VERSION, Gatherer, report_failures
@@ -32,9 +41,9 @@ from hdline.sweeps.tuning import CellTuner
 from hdline.sweeps.units import Units
 
 _OPTIONS = {
-    "predict": ("rtol",),
+    "predict": ("rtol", "check", "budget"),
     "simulate": ("key", "runs"),
-    "tune": ("objective", "target", "frozen", "bounds"),
+    "tune": ("objective", "target", "frozen", "bounds", "check"),
 }
 _SAMPLED_GROUPS, _SAMPLED_STEPS = 4, 4096
 
@@ -76,8 +85,8 @@ def sweep(
         folder: Where to keep finished chunks, so that the same call resumes. Under
             `jax.distributed` the processes then split the work, and each returns the whole.
         progress: Whether to show a progress bar.
-        **options: `rtol` to predict; `key` and `runs` to simulate; `objective`, `target`, `frozen`
-            and `bounds` to tune.
+        **options: `rtol`, `check` and `budget` to predict; `key` and `runs` to simulate;
+            `objective`, `target`, `frozen`, `bounds` and `check` to tune.
 
     Returns:
         The curves, `status` and `ok` over the axes, any runs, and time. If any cell failed, a
@@ -129,6 +138,9 @@ class Sweep:
         self._options, self._rtol = options, options.get("rtol")
         if self._rtol is not None:
             check_rtol(self._rtol)
+        self._is_checked, self._budget = options.get("check", True), options.get("budget", BUDGET)
+        check_type("check", self._is_checked, bool, "False")
+        check_scalar("budget", self._budget, POSITIVE)
         self._runs = check_count("runs", options.get("runs", 1)) if mode == "simulate" else None
         self._key: PRNGKeyArray = options.get("key", jax.random.key(0))
         as_threefry(self._key)
@@ -151,9 +163,8 @@ class Sweep:
         share = costs.share(process, processes)
         cells = share[~gathered.done[share]]
         with _progress_bar(costs.of(share), costs.of(cells), progress) as bar:
-            work = batches(self.grid, cells, self._times, self._units)
             engine = self._engine(lambda cells, part: bar.update(part * costs.of(cells)))
-            with contextlib.closing(engine.run(work)) as outcomes:
+            with contextlib.closing(self._outcomes(engine, cells, progress)) as outcomes:
                 for outcome in outcomes:
                     if store:
                         store.save(outcome)
@@ -184,7 +195,7 @@ class Sweep:
             raise ValueError(f"None of the cells tried could be built. {errors[0]}")
         known, seconds = np.transpose(timings)
         each = np.interp(costs, known, seconds).mean() if np.ptp(known) else seconds.mean()
-        result_bytes = self._saved * 7 * (8 if is_double() else 4)
+        result_bytes = self._saved * 8 * (8 if is_double() else 4)
         return Estimate(grid.size, result_bytes, float(each) * grid.groups / jax.process_count())
 
     def fingerprint(self) -> bytes:
@@ -195,13 +206,27 @@ class Sweep:
         facts = [FORMAT_VERSION, self._mode, self._units, is_double(), self._times, grid.inputs]
         return repr(traits([*facts, sorted(options.items()), grid.axes])).encode()
 
+    def _outcomes(
+        self, engine: Engine, cells: np.ndarray, progress: bool
+    ) -> Generator[Outcome, None, None]:
+        def build(cells: np.ndarray) -> Iterator[Batch | Outcome]:
+            return batches(self.grid, cells, self._times, self._units)
+
+        outcomes = engine.run(build(cells))
+        if self._mode == "predict" and self._is_checked:
+            return with_checks(outcomes, build, float(self._budget), progress)
+        return outcomes
+
     def _seconds_for(self, engine: Engine, batch: Batch) -> float:
         """A simulation is timed over its first steps only."""
         steps = max(batch.times[-1] * (batch.problem.d or 1) / batch.batch_size, 1)
         share = min(_SAMPLED_STEPS / steps, 1) if self._mode == "simulate" else 1
         work = [batch._replace(times=share * batch.times)]
-        compiling, compiled = timeit.repeat(lambda: list(engine.run(work)), number=1, repeat=2)
-        return min(compiling, compiled) / share
+        outcomes = list(engine.run(work))
+        seconds = timeit.timeit(lambda: list(engine.run(work)), number=1) / share
+        if self._mode == "predict" and self._is_checked:
+            seconds += seconds_to_check(batch, outcomes, float(self._budget))
+        return seconds
 
     def _engine(self, report: Any) -> Engine:
         if self._mode == "predict":

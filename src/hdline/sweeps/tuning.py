@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hdline.ode.predict import predict
+from hdline.prediction.predict import predict
 from hdline.support.checks import as_floats, is_off, parameters
 from hdline.support.kernels import on_cpu
 from hdline.support.parallel import Devices, concurrently, threads_for
@@ -46,7 +46,8 @@ class CellTuner:
             }
             try:
                 best = tune(problem, rule, float(times[-1]), batch_size=batch_size, **options)
-                curve = predict(problem, best.rule, times, batch_size=batch_size)
+                check = options.get("check", True)
+                curve = predict(problem, best.rule, times, batch_size=batch_size, check=check)
             except ValueError as error:
                 return Outcome.of_error(batch.cells, error)
         found = {

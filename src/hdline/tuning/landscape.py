@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy.special import logsumexp, softmax
 
-from hdline.ode.integrate import Method
-from hdline.ode.predict import default_rtol
+from hdline.ode.integrate import Method, default_rtol
 from hdline.ode.solve import Extras, solve
 from hdline.optimisers import AnyRule, as_optimiser
 from hdline.problems.sources import AbstractSource
@@ -39,7 +38,9 @@ class _Task(eqx.Module):
 
     def score(self, x: Float[Array, " n"], method: Method) -> Scalar:
         rule = with_values(self.rule, self.fields, x)
-        curve, _, is_safe = solve.inline(self.source, rule, self.times, method, Extras({}))
+        curve, _, is_safe, _ = solve.inline(
+            self.source, rule, self.times, method, Extras({}, with_doubt=False)
+        )
         score = self.objective.score(curve)
         usable = (curve.ok | (curve.status == Status.untrusted)) & jnp.isfinite(score)
         # On a table, the box bounds plain SGD's step sizes. With momentum, the bound moves.
@@ -96,21 +97,17 @@ class Landscape:
         ]
 
     @property
-    def times(self) -> np.ndarray:
-        """The first problem's save times."""
-        return np.asarray(self._tasks[0].times)
+    def times(self) -> list[np.ndarray]:
+        """Each problem's save times."""
+        return [np.asarray(task.times) for task in self._tasks]
 
-    def each(
-        self, points: Float[np.ndarray, "m n"], precise: bool = False
-    ) -> Float[np.ndarray, "problems m"]:
+    def each(self, points: Float[np.ndarray, "m n"]) -> Float[np.ndarray, "problems m"]:
         """Every problem's score. A setting that diverges or has no meaning scores infinity."""
         size = _BATCH_ON_CPU if on_cpu() else _BATCH_ON_ACCELERATOR
         count, total = len(points), -(-len(points) // size) * size
         padded = np.resize(points, (total // size, size, points.shape[1]))
         wanted = (np.arange(total) < count).reshape(-1, size)
-        parts = [
-            self._run(x, flags, False, precise)[0] for x, flags in zip(padded, wanted, strict=True)
-        ]
+        parts = [self._run(x, flags, False)[0] for x, flags in zip(padded, wanted, strict=True)]
         return np.hstack(parts)[:, :count]
 
     def combined(self, each: Float[np.ndarray, "problems m"]) -> Float[np.ndarray, " m"]:
@@ -123,7 +120,7 @@ class Landscape:
         self, points: Float[np.ndarray, "m n"], wanted: Bool[np.ndarray, " m"], softness: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """`softness` rounds off the worst case's corners, by about that much in the score."""
-        scores, gradients = self._run(points, wanted, True, False)
+        scores, gradients = self._run(points, wanted, True)
         usable = np.isfinite(scores).all(axis=0) & np.isfinite(gradients).all(axis=(0, 2))
         scores, gradients = (
             np.where(usable, scores, 0),
@@ -136,11 +133,9 @@ class Landscape:
             shares, score = np.full_like(scores, 1 / len(scores)), scores.mean(axis=0)
         return np.where(usable, score, np.inf), np.sum(shares[..., None] * gradients, axis=0)
 
-    def _run(
-        self, points: np.ndarray, wanted: np.ndarray, with_gradient: bool, precise: bool
-    ) -> list[np.ndarray]:
+    def _run(self, points: np.ndarray, wanted: np.ndarray, with_gradient: bool) -> list[np.ndarray]:
         rtol = min(default_rtol(task.source, task.rule) for task in self._tasks)
-        rtol = np.asarray(rtol if precise else max(rtol, _SEARCH_RTOL))
+        rtol = np.asarray(max(rtol, _SEARCH_RTOL))
         results = [_evaluate(task, points, wanted, rtol, with_gradient) for task in self._tasks]
         return [np.array(part, float) for part in zip(*results, strict=True)]
 

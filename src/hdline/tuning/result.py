@@ -10,6 +10,7 @@ from hdline.optimisers import AnyRule
 from hdline.results import Status
 from hdline.support.checks import is_off, parameters
 from hdline.tuning.landscape import Landscape
+from hdline.tuning.refinement import RealLandscape
 from hdline.tuning.space import Space
 
 _SHARE = 0.05
@@ -57,7 +58,8 @@ class Tuned:
     def landscape(self, *names: str, points: int = 31, factor: float = 30.0) -> Slice:
         """The objective within `factor` of the optimum, along the named fields or the first two.
 
-        A vector field is scaled as a whole, and its axis shows its largest entry.
+        It is the bare model's. A vector field is scaled as a whole, and its axis shows its largest
+        entry.
         """
         landscape, space, best = self._around
         slices = {f.name: (f, part) for f, part in space.slices().items()}
@@ -90,7 +92,9 @@ def brief(value: Any) -> str:
     return np.array2string(np.asarray(value, float), separator=", ", **options)
 
 
-def good_ranges(landscape: Landscape, space: Space, best: np.ndarray) -> dict[str, tuple[Any, Any]]:
+def good_ranges(
+    landscape: Landscape | RealLandscape, space: Space, best: np.ndarray
+) -> dict[str, tuple[Any, Any]]:
     """Walk outwards along each coordinate until the score is 5% worse, then bisect."""
     limit = landscape.objective.worsened(float(landscape.scores(best[None])[0]), _SHARE)
     directions = np.vstack([-np.eye(len(best)), np.eye(len(best))])

@@ -28,6 +28,8 @@ class Scales(NamedTuple):
     distance: Scalar
     excess_risk: Scalar
     step_length: Scalar
+    gradient_norm: Scalar
+    """Of a batch's mean gradient at the start, from its noise alone."""
 
 
 @eqx.filter_jit
@@ -41,9 +43,9 @@ def scales_of(source: AbstractSource, horizon: Array) -> Scales:
     # Only the error that training can reach within the horizon counts.
     reachable = jnp.sum(error**2 * -jnp.expm1(-2 * stable * lam * horizon))
     distance = jnp.sqrt(source.square_unit * jnp.where(reachable > 0, reachable, 1))
-    return Scales(
-        stable / unit, distance, source.loss.excess_risk(source.start), source.update_length
-    )
+    power = source.loss.fisher(source.start) * source.fixed_sum("count", 1) * unit
+    excess_risk, length = source.loss.excess_risk(source.start), source.update_length
+    return Scales(stable / unit, distance, excess_risk, length, jnp.sqrt(power / length))
 
 
 class Space:
@@ -113,7 +115,7 @@ def _likely_ranges(
     scales: Sequence[Scales], horizon: float, pinned: Mapping[str | None, Any], amplification: float
 ) -> dict[str | None, np.ndarray]:
     """Where good values of each unit usually lie. `pinned` holds the frozen fields by unit."""
-    step_size, distance, _, step_length = np.array(scales, float).T
+    step_size, distance, _, step_length, gradient_norm = np.array(scales, float).T
     count = max(horizon / step_length.max(), 2)
     steps = [min(1e-2, 1 / horizon) * step_size / amplification, 4 * step_size]
     distances = [distance / 50, 50 * distance]
@@ -132,6 +134,7 @@ def _likely_ranges(
         "learning_rate": [step * step_length for step in steps],
         "steps": [count / 20, 0.9 * count],
         "weight_decay": [1e-3 / (step_size * horizon), 3 / (step_size * horizon)],
+        "gradient_norm": [gradient_norm / 100, 3 * gradient_norm],
         "momentum": [0.3, 0.99],
         "decay": [1 - min(300 / count, 0.9), 1 - min(2 / count, 0.5)],
     }

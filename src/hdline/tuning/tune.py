@@ -1,5 +1,6 @@
 """The entry point of tuning."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from hdline.dynamics.inputs import check_inputs, times_from
 from hdline.optimisers import AnyRule
 from hdline.problems import AnyProblem
 from hdline.results import Curve, steps_at
-from hdline.support.checks import POSITIVE, as_floats, check_scalar
+from hdline.support.checks import POSITIVE, as_floats, check_scalar, check_type
 from hdline.support.numerics import is_traced
 from hdline.tuning.fields import Bounds
 from hdline.tuning.objectives import (
@@ -44,6 +45,7 @@ def tune(
     combine: Literal["mean", "worst"] = "mean",
     ranges: bool = False,
     progress: bool = False,
+    check: bool = True,
 ) -> Tuned:
     """Find an optimiser's or a rule's best fields, for a budget of time or of steps.
 
@@ -66,9 +68,12 @@ def tune(
         combine: For several problems, whether to minimise the "mean" or the "worst" objective.
         ranges: Whether to find each field's range within 5% of the best.
         progress: Whether to show a progress bar.
+        check: Whether to check an optimum that is in doubt against real runs, and to refine it on
+            those if the model is off. A limit's optimum must also be stable at the problem's d.
     """
     problems = list(problem) if isinstance(problem, Sequence) else [problem]
     horizons = _checked_horizons(problems, rule, horizon, steps, batch_size, combine)
+    check_type("check", check, bool, "False")
     goal = _objective(objective, target)
     if isinstance(goal, TestRisk) and not all(getattr(p, "test", None) for p in problems):
         raise ValueError(
@@ -83,7 +88,14 @@ def tune(
             )
         if not tuner.initial_risks.any():
             raise ValueError("The start is already the optimum, so there is nothing to tune.")
-        return tuner.report(tuner.solve(goal), ranges)
+        if (best := tuner.report(tuner.solve(goal), ranges, check)) is not None:
+            return best
+        finite = [problem.finite() for problem in problems]
+        tuner = Tuner(finite, rule, horizons, batch_size, frozen, bounds, combine, bar)
+        best = tuner.report(tuner.solve(goal), ranges, check)
+    assert best is not None
+    note = "the limit's optimum diverges at the problem's own d, so this is the optimum at that d"
+    return dataclasses.replace(best, message=f"{best.message}; {note}")
 
 
 def _checked_horizons(

@@ -11,8 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hdline.dynamics.inputs import compressed_source
-from hdline.ode.predict import predict
-from hdline.ode.trust import SAFE_SHARE
+from hdline.ode.heavy_rows import SAFE_SHARE
 from hdline.optimisers import AbstractOptimiser, AnyRule
 from hdline.problems import AnyProblem
 from hdline.problems.data.source import TableSource
@@ -28,6 +27,7 @@ from hdline.tuning.objectives import (
     TestRisk,
     TimeToTarget,
 )
+from hdline.tuning.refinement import RealLandscape, diverges_at_own_size, refined
 from hdline.tuning.result import Tuned, good_ranges
 from hdline.tuning.search import STARTS, search
 from hdline.tuning.space import Space, scales_of
@@ -97,22 +97,37 @@ class Tuner:
         goals = [TimeToTarget(as_floats(floor)) for floor in floors]
         return self._minimise(goals, candidates)._replace(at_floor=True)
 
-    def report(self, optimum: Optimum, ranges: bool) -> Tuned:
+    def report(self, optimum: Optimum, ranges: bool, check: bool) -> Tuned | None:
+        """None if the optimum is that of a limit, and diverges at the problem's own d."""
         landscape, point, converged, history, at_floor = optimum
         space, goal = self._space, landscape.objective
         at_low, at_high = point - space.low < _ON_BOUND, space.high - point < _ON_BOUND
         snapped = np.where(at_low, space.low, np.where(at_high, space.high, point))
         point = snapped if np.isfinite(landscape.scores(snapped[None])[0]) else point
-        each = landscape.each(point[None], precise=True)
+        real = self._real(landscape)
+        seen = real.look_at(point, check)
+        cases = zip(self._problems, seen.highest_step_sizes, self._horizons, strict=True)
+        rule, batch_size = self._rule_at(point), self._batch_size
+        if check and any(diverges_at_own_size(p, rule, a, b, batch_size) for p, a, b in cases):
+            return None
+        curves = seen.curves
+        if seen.is_off:
+            point, curves = self._refined(real, point, curves)
+        status = next((curve.status for curve in curves if not curve.ok), Status.ok)
+        if seen.is_off and status == Status.untrusted:
+            curves = real.curves(point)  # The best that there is, in place of NaN.
+        each, stop_time = real.each_of(curves), self._stop_time(landscape, curves)
         value = float(goal.value(landscape.combined(each))[0])
+        at_low, at_high = point - space.low < _ON_BOUND, space.high - point < _ON_BOUND
         on_bound = tuple(
             field.name
             for field, part in space.slices().items()
             if np.any(space.bounded[field.name] & [at_low[part].any(), at_high[part].any()])
         )
-        status, stop_time = self._ending(landscape, point)
 
         notes = ["converged" if converged else "not converged"]
+        if seen.is_off:
+            notes.append("the model is off here, so this comes from real runs")
         if on_bound:
             notes.append(f"on a bound: {', '.join(on_bound)}")
         if at_floor:
@@ -135,9 +150,26 @@ class Tuner:
             status=status,
             message="; ".join(notes),
             stop_time=stop_time,
-            ranges=good_ranges(landscape, space, point) if ranges else None,
+            ranges=good_ranges(real if seen.is_off else landscape, space, point)
+            if ranges
+            else None,
             _around=(landscape, space, point),
         )
+
+    def _refined(
+        self, real: RealLandscape, point: np.ndarray, curves: list[Curve]
+    ) -> tuple[np.ndarray, list[Curve]]:
+        """The best point on real runs, unless further runs show it to be worse than the model's."""
+        self._bar.set_description("refining on real runs")
+        found = refined(real, self._space, np.vstack([point, self._candidates]))
+        theirs = real.look_at(found, check=True).curves
+        is_worse = real.score_of(curves) < real.score_of(theirs) < np.inf
+        is_worse |= any(curve.status == Status.diverged for curve in theirs)
+        return (point, curves) if is_worse else (found, theirs)
+
+    def _real(self, landscape: Landscape) -> RealLandscape:
+        arguments = self._problems, self._batch_size, self._rule_at, self._bar.update
+        return RealLandscape(landscape, *arguments)
 
     def _minimise(self, goals: Sequence[AbstractObjective], candidates: np.ndarray) -> Optimum:
         landscape = self._landscape(goals)
@@ -148,7 +180,7 @@ class Tuner:
         scores, goal, history = landscape.combined(each), landscape.objective, []
         order = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
         if not len(order):
-            self._curves(candidates[1], np.ones(1))  # Raises if it can say why.
+            self._real(landscape).look_at(candidates[1], check=False)  # Raises if it can say why.
             raise ValueError(
                 "Every setting tried diverges, or its objective is not finite. "
                 "Widen the bounds, unfreeze a field, or check the objective."
@@ -191,23 +223,12 @@ class Tuner:
         self._bar.update()
         return scores, gradients
 
-    def _ending(self, landscape: Landscape, point: np.ndarray) -> tuple[Status, float]:
-        """The first status that is not ok, and when to stop."""
-        may_stop_early = isinstance(landscape.objective, TestRisk)
-        curves = self._curves(
-            point, landscape.times / self._horizons[0] if may_stop_early else np.ones(1)
-        )
-        status = next((curve.status for curve in curves if not curve.ok), Status.ok)
-        if not may_stop_early:
-            return status, self._horizons[0]
+    def _stop_time(self, landscape: Landscape, curves: list[Curve]) -> float:
+        if not isinstance(landscape.objective, TestRisk):
+            return self._horizons[0]
         scores = landscape.combined(np.log(np.array([curve.test_risk for curve in curves])))
-        return status, float(landscape.times[scores.argmin()])
+        return float(landscape.times[0][np.nan_to_num(scores, nan=np.inf).argmin()])
 
     def _rule_at(self, point: np.ndarray) -> AnyRule:
         rule = with_values(self._rule, self._space.fields, point)
         return jax.tree.map(lambda x: as_floats(x) if isinstance(x, np.ndarray) else x, rule)
-
-    def _curves(self, point: np.ndarray, shares: np.ndarray) -> list[Curve]:
-        """Each problem's curve, at these shares of its horizon."""
-        rule, pairs = self._rule_at(point), zip(self._problems, self._horizons, strict=True)
-        return [predict(p, rule, shares * end, batch_size=self._batch_size) for p, end in pairs]

@@ -21,7 +21,7 @@ KINDS = {
         "huber": ("losses.Huber", "threshold"),
     },
     "rule": {
-        "sgd": ("optimisers.SGD", "learning_rate momentum nesterov weight_decay average"),
+        "sgd": ("optimisers.SGD", "learning_rate momentum nesterov weight_decay clip average"),
         "dana": ("optimisers.Dana", "learning_rate momentum_rate delta exponent"),
         "schedule_free": ("optimisers.ScheduleFree", "learning_rate momentum"),
         "optax_cosine": ("cli.config.optax_cosine", "peak decay_steps warmup_steps final"),
@@ -71,6 +71,7 @@ NESTED = {"schedule": "rule", "learning_rate": "rule", "average": "average"}
 KEYS = {
     "time": "horizon steps epochs points",
     "sgd": "batch_size runs seed",
+    "predict": "check budget",
     "tune": "objective target frozen bounds",
     "sweep": "mode axes problems rules plots step_size_unit",
 }

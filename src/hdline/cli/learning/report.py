@@ -48,9 +48,10 @@ Heaviest row                 {norms.max() / norms.mean():.3g} times the mean squ
 def has_helped(best: Tuned, comparison: Comparison) -> bool:
     """Whether the risk that was tuned is lower at the best stop than at the start."""
     prediction, runs = comparison
-    curve = runs if runs is not None and comparison.is_replaced else prediction
+    stop = _stop(best, comparison)
+    curve = runs if runs is not None and np.isnan(prediction.risk[stop]) else prediction
     risks = np.atleast_2d(curve.risk if curve.test_risk is None else curve.test_risk).mean(axis=0)
-    return bool(risks[_stop(best, comparison)] < (1 - _LEAST_GAIN) * risks[0])
+    return not risks[stop] >= (1 - _LEAST_GAIN) * risks[0]
 
 
 def advice(problem: DataProblem, batch_size: int, best: Tuned, comparison: Comparison) -> str:
@@ -74,7 +75,7 @@ def advice(problem: DataProblem, batch_size: int, best: Tuned, comparison: Compa
     for name, title in (("risk", "training risk"), ("test_risk", "held-out risk")):
         if (values := getattr(prediction, name)) is None:
             continue
-        parts = [] if comparison.is_replaced else [f"predicted {values[stop]:.5g}"]
+        parts = [] if np.isnan(values[stop]) else [f"predicted {values[stop]:.5g}"]
         if runs is not None:
             mean, error = mean_and_error(np.asarray(getattr(runs, name))[:, stop])
             spread = f" ± {error:.2g} (standard error)" if np.isfinite(error) else ""

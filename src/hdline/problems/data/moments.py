@@ -20,12 +20,14 @@ class FourthMoments(NamedTuple):
         shared: a/λ, where E z_i²z_k² ≈ a_i·a_k for two different modes.
         own: (E z⁴ − a²)/λ².
         spacing: The distance between knots.
+        unevenness: The variance of one row's ‖gradient‖² over its squared mean, at the worst knot.
     """
 
     forcing: Any
     shared: Any
     own: Any
     spacing: Any
+    unevenness: Any
 
     def as_spline(self) -> "FourthMoments":
         """With cubic coefficients of shape (intervals, 4, modes), the highest power first."""
@@ -45,6 +47,7 @@ def moments_of(rows: Whitened, start: np.ndarray) -> FourthMoments:
     decay[decay < 1e-12] = 0  # Denormal numbers would slow the products down.
     noise, total = np.zeros((KNOTS, len(lam))), np.zeros(KNOTS)
     fourth, with_all = np.zeros((2, len(lam)))
+    power_sq = np.zeros(KNOTS)
     chunks, group = table.chunks(start - basis.vectors @ basis.error), _COLUMNS_AT_ONCE // KNOTS
     for z, (_, final) in zip(rows, chunks, strict=True):
         squares = np.zeros((len(z), KNOTS))
@@ -58,11 +61,14 @@ def moments_of(rows: Whitened, start: np.ndarray) -> FourthMoments:
         noise += squares.T @ z_sq / table.n
         total += squares.sum(axis=0) / table.n
         fourth += np.einsum("ji,ji->i", z_sq, z_sq) / table.n
-        with_all += (z_sq @ lam) @ z_sq / table.n
+        with_all += (norms := z_sq @ lam) @ z_sq / table.n
+        power_sq += norms**2 @ squares**2 / table.n
     variance = noise - decay.T**2 * np.sum((error / size) ** 2, axis=1)
     forcing = np.maximum(variance, 0) / np.where(total > 0, total, 1)[:, None]
     shared = _rank_one(lam * np.maximum(with_all - lam * fourth, 0), lam) / lam
-    return FourthMoments(forcing, shared, fourth - shared**2, spacing)
+    power = noise @ lam
+    kurtosis = np.max(power_sq / np.where(power**2 > 0, power**2, np.inf))
+    return FourthMoments(forcing, shared, fourth - shared**2, spacing, max(kurtosis - 1, 0.0))
 
 
 def _rank_one(off_diagonal: np.ndarray, guess: np.ndarray) -> np.ndarray:

@@ -27,6 +27,11 @@ class Nodes(NamedTuple):
     modes: Modes
     moments: FourthMoments | None
     held_out: HeldOut | None
+    places: Any
+    """For each of the basis's modes, the node along its bin's error, and the one across it.
+
+    A bin with no teacher across its error has only the first, which is then named twice.
+    """
 
 
 def nodes_of(
@@ -41,10 +46,10 @@ def nodes_of(
     centres = (mass * lam) @ members / (mass @ members)
     first = basis._replace(eigenvalues=centres[bins]).modes()
     count = len(centres)
-    along, across = merge(
-        first, np.searchsorted(np.append(-1, bins.repeat(error.shape[1])), np.arange(-1, count))
-    )
-    modes = pad(join([along, across.take(across.teacher != 0)]))
+    own = np.append(0, 1 + bins.repeat(error.shape[1]))
+    along, across = merge(first, np.searchsorted(own, np.arange(count + 1)))
+    modes = pad(join([along, across.take(is_across := across.teacher != 0)]))
+    places = np.stack([own, np.where(is_across[own], count + np.cumsum(is_across)[own], own)])
 
     def totals(values: np.ndarray) -> np.ndarray:
         """Sums along the last axis, with zero for the null space and the padding."""
@@ -56,15 +61,14 @@ def nodes_of(
 
     binned = test = None
     if moments is not None:
-        binned = FourthMoments(
-            means(moments.forcing), means(moments.shared), means(moments.own), moments.spacing
-        ).as_spline()
+        binned = moments._replace(forcing=means(moments.forcing), shared=means(moments.shared), own=means(moments.own)).as_spline()
     if held_out is not None:
         initial, slope, curvature = held_out
         slope = -totals(np.sum(slope * error, axis=1))
         of_mean = Quadratic(initial, slope, totals(totals(curvature * (error @ error.T)).T))
         test = HeldOut(of_mean, means(np.diag(curvature) / lam))
-    return jax.tree.map(as_floats, Nodes(modes, binned, test))
+    modes, binned, test = jax.tree.map(as_floats, (modes, binned, test))
+    return Nodes(modes, binned, test, places.astype(np.int32))
 
 
 def _bins(eigenvalues: np.ndarray) -> np.ndarray:

@@ -89,9 +89,16 @@ class DataProblem:
 
     def limit(self) -> "DataProblem":
         """The paper's recipe: its limit ODE for this K, X* and ω, which ignores uneven rows."""
-        limit = copy.copy(self)
-        limit.is_limit = True
-        return limit
+        return self._as_limit(True)
+
+    def finite(self) -> "DataProblem":
+        """The problem that this is the limit of."""
+        return self._as_limit(False)
+
+    def _as_limit(self, is_limit: bool) -> "DataProblem":
+        other = copy.copy(self)
+        other.is_limit = is_limit
+        return other
 
     def keep(self, name: Any, build: Callable[[], _T]) -> _T:
         """`build()`, worked out once for this problem and its limit."""

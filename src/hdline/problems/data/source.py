@@ -65,7 +65,7 @@ class TableSource(AbstractSource):
     def _from_others(self, sums: Sums) -> PerMode:
         """The part of each mode's noise that does not depend on its own error."""
         assert self.moments is not None
-        (lam, shares, _, _), (spline, shared, _, spacing) = self.modes, self.moments
+        (lam, shares, _, _), (spline, shared, _, spacing, _) = self.modes, self.moments
         clock = sums("clock", 0)
         position = jnp.log1p(CLOCK_RATE * jnp.where(clock < 0, 0, clock)) / spacing
         position = jnp.minimum(position, KNOTS - 1)

@@ -1,23 +1,23 @@
-"""The entry point of the ODE engine."""
+"""The entry point of prediction."""
 
 from typing import Any
 
 import diffrax
+import jax
 import numpy as np
-from jaxtyping import Array
 
-from hdline.dynamics.inputs import check_inputs, compressed_source, has_memory, times_from
-from hdline.ode.integrate import Method
-from hdline.ode.layout import Probe
-from hdline.ode.solve import Extras, solve
+from hdline.dynamics.inputs import check_inputs, compressed_source, times_from
+from hdline.ode.integrate import Method, check_rtol, default_rtol
+from hdline.ode.solve import Extras, solved_curve
 from hdline.optimisers import AnyRule
+from hdline.prediction.engines import Engines
+from hdline.prediction.real_start import BUDGET
+from hdline.prediction.verdict import checked
 from hdline.problems import AnyProblem, DataProblem, Problem, continuous
 from hdline.problems.modes import Statistics, evaluate
-from hdline.problems.sources import AbstractSource
-from hdline.results import Curve
-from hdline.support.checks import Domain, as_argument, check_scalar, check_type, enforce
+from hdline.results import Curve, Status
+from hdline.support.checks import POSITIVE, as_argument, check_scalar, check_type
 from hdline.support.internals import is_outermost
-from hdline.support.numerics import epsilon, is_double, is_traced
 
 
 def predict(
@@ -33,8 +33,13 @@ def predict(
     solver: diffrax.AbstractSolver | None = None,
     adjoint: diffrax.AbstractAdjoint | None = None,
     compress: bool = True,
+    check: bool = True,
+    budget: float = BUDGET,
 ) -> Curve:
     """Predict an optimiser's mean training curve, without running it.
+
+    Where the spread between runs puts the model in doubt, the first steps are run for real after
+    all. That needs a direct call: under `jit`, `vmap` or `grad` the doubt shows only in `status`.
 
     Args:
         problem: What to train on. Pass `problem.limit()` for the paper's d → ∞ ODE.
@@ -51,6 +56,9 @@ def predict(
             for `jax.jvp` and `jax.jacfwd`.
         compress: Whether to let a few hundred weighted modes stand for the spectrum. Traced
             eigenvalues, teachers and starts are never compressed.
+        check: Whether to use real runs where the model is in doubt. False gives the bare model.
+        budget: The most work for real runs, in random numbers drawn or the like. The default is
+            10 to 30 seconds on two cores. Values that it cannot vouch for are NaN.
 
     Returns:
         A `Curve`. Divergence is reported in its `status`, not raised.
@@ -61,6 +69,9 @@ def predict(
         check_type("solver", solver, diffrax.AbstractSolver, "diffrax.Tsit5()")
     if adjoint is not None:
         check_type("adjoint", adjoint, diffrax.AbstractAdjoint, "diffrax.ForwardMode()")
+    check_type("check", check, bool, "False")
+    if budget is not BUDGET:
+        check_scalar("budget", budget, POSITIVE)
     valid &= rtol is None or check_rtol(rtol)
     rtol = default_rtol(problem, rule) if rtol is None else rtol
     if modes and isinstance(problem, DataProblem):
@@ -70,37 +81,14 @@ def predict(
     if statistics and isinstance(problem, Problem) and problem.d is None:
         continuous.check_statistics(problem, statistics)
     method = Method(as_argument(rtol), solver, adjoint)
-    return _solve(source, rule, times, valid, method, Extras(profiles, bool(modes)))
+    curve = solved_curve(source, rule, times, valid, method, Extras(profiles, bool(modes)))
+    if not (check and is_outermost() and is_in_doubt(curve)):
+        return curve
+    engines = Engines.of(problem, rule, int(np.asarray(batch_size)), statistics, compress)
+    return checked(curve.readings, curve.t, curve.steps, engines, float(budget))
 
 
-def observe(
-    problem: AnyProblem, rule: AnyRule, times: Any, batch_size: Any, probe: Probe
-) -> dict[str, Any]:
-    """Any observables along the predicted curve."""
-    valid = check_inputs(problem, rule, times, batch_size)
-    source, method = (
-        compressed_source(problem, rule, batch_size),
-        Method(as_argument(default_rtol(problem, rule))),
-    )
-    return _solve(source, rule, times, valid, method, Extras({}, probe=probe)).statistics
-
-
-def _solve(
-    source: AbstractSource, rule: AnyRule, times: Any, valid: Any, method: Method, extras: Extras
-) -> Curve:
-    valid = valid if is_traced(valid) else np.asarray(valid)
-    if not is_outermost():
-        method = method._replace(times_move=is_traced(times), breaks_move=True)
-    prediction = solve(source, rule, as_argument(times), method, extras, valid)
-    enforce(prediction.requirements)
-    return prediction.curve
-
-
-def check_rtol(rtol: Any) -> Array | bool:
-    lowest = 50 * epsilon()
-    domain = Domain(f"between {lowest:.0e} and 0.1", lambda x: (x >= lowest) & (x <= 0.1))
-    return check_scalar("rtol", rtol, domain)
-
-
-def default_rtol(problem: AnyProblem | AbstractSource, rule: AnyRule) -> float:
-    return 1e-6 if is_double() and not has_memory(problem, rule) else 3e-5
+def is_in_doubt(curve: Curve) -> bool:
+    """This compares on the host, which is far quicker than comparing statuses in JAX."""
+    (code,), (untrusted,) = jax.tree.leaves(curve.status), jax.tree.leaves(Status.untrusted)
+    return bool(np.asarray(code) == np.asarray(untrusted))

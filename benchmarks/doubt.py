@@ -1,0 +1,55 @@
+"""Fit the three `WEIGHTS` of `hdline.ode.doubt`: python -m benchmarks.doubt.
+
+They doubt as few good cases as they can, while leaving none undoubted that is more than `LIMIT`
+off. `benchmarks/trust.py` scores them on cases from another seed.
+"""
+
+import itertools
+
+import jax
+import numpy as np
+
+from benchmarks.trust_cases import cases, gaps, real_runs
+from hdline.dynamics.inputs import compressed_source
+from hdline.ode.integrate import Method, default_rtol
+from hdline.ode.solve import Extras, solve
+from hdline.results import Status
+
+jax.config.update("jax_enable_x64", True)
+
+LIMIT = 0.05
+"""Half of what `predict` promises, which leaves room for cases that the fit has not seen."""
+GRID = np.geomspace(0.1, 1000, 41)
+
+
+def bare(case):
+    """The model's prediction, with the causes of its doubt."""
+    _, problem, rule, times, batch_size = case
+    source = compressed_source(problem, rule, batch_size)
+    method = Method(np.asarray(default_rtol(problem, rule)))
+    return solve(source, rule, times, method, Extras({}), np.asarray(True))
+
+
+def measure(case):
+    """The model's largest error and its causes, or None if the weights have no say in the case."""
+    curve, _, _, causes = bare(case)
+    if causes is None or curve.status == Status.invalid:
+        return None
+    return gaps(curve.excess_risk, real_runs(case)).max(), np.asarray(causes)
+
+
+def fit(errors, causes):
+    """Of the weights that do best, those that doubt the bad cases by the widest margin."""
+
+    def rank(weights):
+        doubt = np.max(np.sum(causes * weights, axis=-1), axis=1)
+        margin = doubt[errors > LIMIT].min()
+        return margin <= 1, np.sum(doubt[errors <= LIMIT] > 1), -margin
+
+    return min(itertools.product(GRID, repeat=3), key=rank)
+
+
+if __name__ == "__main__":
+    found = filter(None, map(measure, cases(seed=0, each=8)))
+    errors, causes = map(np.array, zip(*found, strict=True))
+    print(f"WEIGHTS = {tuple(float(f'{w:.2g}') for w in fit(errors, causes))}")

@@ -1,0 +1,58 @@
+"""Judge a curve on a table by its step size, beside the threshold that the rows really have.
+
+The model's own threshold is close to that of Gaussian rows. A few heavy rows make the true one
+lower, and the model does not see it coming.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool
+
+from hdline.dynamics.linear import conserves_something
+from hdline.dynamics.stability import must_diverge, noise_gain
+from hdline.ode.doubt import effective_rank
+from hdline.ode.system import System
+from hdline.optimisers import SGD
+from hdline.problems.data.source import TableSource
+from hdline.support.numerics import Scalar
+
+SAFE_SHARE = 0.9
+"""`tune` stays within this share of the threshold. Rows this even count as Gaussian."""
+
+
+class TableVerdict(NamedTuple):
+    is_doubtful: Bool[Array, ""]
+    diverges: Bool[Array, ""]
+    is_safe: Bool[Array, ""]
+    """Whether γ stayed within `SAFE_SHARE` of the threshold."""
+
+
+def judge(system: System, highest: Scalar, step_sizes: Array, last_step: Scalar) -> TableVerdict:
+    """For a curve whose γ was never above `highest`."""
+    source, optimiser = system.source, system.optimiser
+    assert isinstance(source, TableSource)
+    plain_threshold = source.plain_threshold
+    assert plain_threshold is not None
+    # This is 1 where the rows are as stable as Gaussian ones, and less where a few are heavy.
+    evenness = noise_gain(source, SGD(0.0), plain_threshold)
+
+    def is_above(share: ArrayLike) -> Bool[Array, ""]:
+        """Where the threshold is not known, heavy rows are taken to lower it as for plain SGD."""
+        scaled = highest / (share * (1 + 1e-6))
+        if optimiser.is_plain:
+            return scaled > plain_threshold
+        estimate = noise_gain(source, optimiser, scaled, last_step) > jnp.minimum(evenness, 1)
+        as_plain = scaled * optimiser.amplification > plain_threshold
+        estimate = jnp.where(conserves_something(optimiser), as_plain, estimate)
+        return jnp.where(source.threshold < jnp.inf, scaled > source.threshold, estimate)
+
+    # At a share s of the threshold, noise is multiplied by 1/(1 − s). The model misses the part
+    # `unseen` of s, and so it misses half of that factor once s is 1/(1 + unseen).
+    unseen = jnp.clip(jnp.abs(1 - evenness), effective_rank(source, 1) ** -0.5, 1)
+    is_doubtful = is_above(1 / (1 + unseen)) & (unseen > 1 - SAFE_SHARE)
+    is_constant = jnp.all(step_sizes == highest) & (not system.is_adaptive)
+    diverges = must_diverge(source, optimiser) | (
+        is_constant & must_diverge(source, optimiser, highest)
+    )
+    return TableVerdict(is_doubtful, diverges, ~is_above(SAFE_SHARE) | system.is_adaptive)

@@ -1,0 +1,124 @@
+"""Real runs that can be advanced in stages, and looked at in between."""
+
+import itertools
+import math
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hdline.optimisers import AnyRule, as_optimiser
+from hdline.results import Readings, RunState
+from hdline.sgd.drivers import Plan, advance_lane, blank_lane
+from hdline.sgd.run import Run, Stops
+from hdline.sgd.sampler import AbstractSampler
+from hdline.sgd.trainer import Learner, Trainer
+from hdline.support.checks import as_argument
+from hdline.support.kernels import on_cpu, program
+from hdline.support.parallel import Devices, concurrently, threads_for
+
+MOST_SAVES = 320
+"""In one stage. The room is fixed, so that every stage shares a program."""
+_WIDEST_ON_CPU = 32
+_WORK_PER_CALL = 1e8
+"""A fraction of a second, so that Ctrl-C is heard."""
+
+
+class Ensemble:
+    """Runs with the given indices. Each depends on its index alone."""
+
+    def __init__(
+        self, sampler: AbstractSampler, profiles: dict[str, Array], rule: AnyRule, runs: range
+    ) -> None:
+        self._plan = Plan(sampler, profiles, rule, _key(), self._stops(sampler, np.zeros(0)))
+        widest = min(self._plan.lane_limit, _WIDEST_ON_CPU if on_cpu() else len(runs), len(runs))
+        self._indices = np.reshape(runs, (-1, math.gcd(1 << widest.bit_length() - 1, len(runs))))
+        self._lanes = [blank_lane(self._plan, self._indices[0])] * len(self._indices)
+        self._work = sampler.work_per_step(as_optimiser(rule)) * self._indices.shape[1]
+        self._clock, self._last = np.zeros(len(runs)), (0.0, np.zeros(len(runs)))
+        self.step = 0
+
+    def advance(self, stop: int, saves: np.ndarray) -> Readings:
+        """Go on to the step `stop`, which ends a block. Readings have the shape (runs, saves).
+
+        They are infinite after a blow-up, and NaN for a run whose rule has lost its meaning.
+        """
+        sampler, cancelled = self._plan.sampler, threading.Event()
+        plan, length = self._plan._replace(saves=self._stops(sampler, saves)), sampler.block_length
+        chunk = max(int(_WORK_PER_CALL / (self._work * length)), 1)
+        edges = [*range(self.step // length, stop // length, chunk), stop // length]
+
+        def drive(i: int) -> tuple[int, Run]:
+            lane = self._lanes[i]
+            for first, last in itertools.pairwise(np.array(edges, np.int32)):
+                if not cancelled.is_set():
+                    lane = advance_lane(plan, self._indices[i], lane, first, last)[0]
+                    jax.block_until_ready(lane)
+            return i, lane
+
+        lanes = range(len(self._lanes))
+        done = dict(concurrently(drive, lanes, min(threads_for(Devices()), len(lanes)), cancelled))
+        self._lanes, self.step = [done[i] for i in lanes], stop
+        parts = [(run.readings, run.blown_up, run.learner.rule_state.valid) for run in self._lanes]
+        readings, blown_up, valid = _joined(parts)
+
+        def masked(values: np.ndarray) -> np.ndarray:
+            values = values[:, : len(saves)].astype(np.result_type(values, float))
+            values[blown_up[:, : len(saves)]], values[~valid] = np.inf, np.nan
+            return values
+
+        readings = jax.tree.map(masked, readings)
+        self._tick(saves, readings.step_size)
+        return readings
+
+    def states(self) -> RunState:
+        """Each run's state, with a leading axis of runs."""
+        errors, accumulators, peak = _joined([_state(self._plan, x.learner) for x in self._lanes])
+        length = float(np.asarray(self._plan.sampler.source.step_length))
+        gain = float(np.asarray(as_optimiser(self._plan.rule).amplification))
+        return RunState(errors, accumulators, peak, as_argument(self._clock * length * gain))
+
+    def _tick(self, saves: np.ndarray, step_sizes: np.ndarray) -> None:
+        """Add up γ over the steps, from its values at the saves. A table's model needs little."""
+        steps = np.append(self._last[0], saves)
+        values = np.column_stack([self._last[1], step_sizes])
+        with np.errstate(invalid="ignore"):
+            self._clock += np.trapezoid(values, steps, axis=1)
+        self._last = steps[-1], values[:, -1]
+
+    @staticmethod
+    def _stops(sampler: AbstractSampler, saves: np.ndarray) -> Stops:
+        """The spare ones lie beyond any run's end."""
+        blocks, offsets = divmod(saves, sampler.block_length)
+        spare = 0, MOST_SAVES - len(saves)
+        blocks = np.pad(blocks, spare, constant_values=np.iinfo(np.int32).max)
+        return Stops(*(jnp.asarray(x.astype(np.int32)) for x in (blocks, np.pad(offsets, spare))))
+
+
+def _key() -> Array:
+    """Always the same. `simulate` draws its keys anew, so its runs are independent of these."""
+    return jax.random.key(0, impl="threefry2x32")
+
+
+def _joined(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *values: np.concatenate(values), *jax.device_get(parts))
+
+
+@program
+def _state(plan: Plan, learners: Learner) -> tuple[Array, Any, Array | None]:
+    trainer = Trainer(plan.sampler, plan.rule, plan.profiles)
+    sampler, one = trainer.sampler, jnp.ones(())
+    unit, at_origin = jnp.sqrt(sampler.source.square_unit), sampler.error(0 * sampler.start())
+
+    def errors(vectors: list[Array]) -> Array:
+        """A buffer that starts at zero is a velocity, which has no part of the origin's error."""
+        pairs = zip(vectors, trainer.optimiser.initial_vectors(one), strict=True)
+        return unit * jnp.stack(
+            [sampler.error(v) - (1 - anchor) * at_origin for v, anchor in pairs]
+        )
+
+    rule_state = learners.rule_state
+    return jax.vmap(errors)(learners.vectors.value), rule_state.accumulators.value, rule_state.peak

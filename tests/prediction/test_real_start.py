@@ -1,0 +1,241 @@
+"""A direct call is right, or NaN, also where the bare model is far off."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hdline as hd
+from hdline.prediction.engines import Engines
+from hdline.problems.modes import Modes
+from hdline.sgd.binning import binned
+from tests.helpers import bare, by_precision, random_problem, standard_error, thorough
+from tests.prediction.literal import literal_runs, rms_norm
+
+KEY, STEPS = jax.random.key(0), np.append(0, np.geomspace(4, 4000, 15).round())
+ADAGRAD = hd.AdaGradNorm(0.3, 1.0)
+SPIKED = hd.problems.two_level(200, high=170, low=0.17, fraction=0.005, noise_std=0.1)
+RANKS = np.arange(1.0, 501)
+POWER_LAW = hd.Problem(hd.LeastSquares(), RANKS**-1.4, RANKS**-0.3, noise_std=0.1)
+LONG = np.append(0, np.geomspace(4, 2e4, 15).round())
+FAR_OFF = {
+    "dominant eigenvalue": (SPIKED, ADAGRAD, STEPS),
+    "tiny d": (hd.problems.isotropic(3, noise_std=0.1), hd.AdaGradNorm(0.1, 2.0), STEPS),
+    "tiny r0": (hd.problems.isotropic(50, noise_std=0.1), hd.DoG(1e-2, 0.01), STEPS),
+    "line search on an outlier": (
+        hd.problems.two_level(1000, high=100, low=1, fraction=0.001),
+        hd.LineSearch(),
+        STEPS,
+    ),
+    "saddle": (
+        hd.problems.isotropic(300, loss=hd.PhaseRetrieval(), start_norm=1.0),
+        hd.Constant(0.5),
+        STEPS,
+    ),
+    "a power law, handed over": (POWER_LAW, hd.AdaGradNorm(1e-4, 2.0), LONG),
+    "momentum, handed over": (POWER_LAW, hd.SGD(hd.AdaGradNorm(1e-4, 1.0), 0.8), LONG),
+}
+
+
+def gaps(predicted, runs):
+    """Relative to the runs' mean, and beyond three of its standard errors."""
+    runs = np.asarray(runs, float)
+    return (np.abs(predicted - runs.mean(0)) - 3 * standard_error(runs)) / runs.mean(0)
+
+
+def mistyped(columns=()):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((1000, 6))
+    targets = rows @ rng.standard_normal((6, *columns)) + 0.3 * rng.standard_normal(
+        (1000, *columns)
+    )
+    targets[3] = 999
+    return hd.DataProblem(rows[:800], targets[:800], test=(rows[800:], targets[800:]))
+
+
+@pytest.mark.parametrize("name", thorough(FAR_OFF, "dominant eigenvalue"))
+def test_a_direct_call_is_right_where_the_model_is_far_off(name):
+    problem, rule, steps = FAR_OFF[name]
+    runs = hd.simulate(problem, rule, steps=steps, key=KEY, runs=256)
+    model, curve = bare(problem, rule, steps=steps), hd.predict(problem, rule, steps=steps)
+    assert model.status == hd.Status.untrusted
+    assert model.real_steps == 0
+    assert gaps(model.excess_risk, runs.excess_risk).max() > 0.2
+    assert curve.ok
+    assert (curve.real_steps < steps[-1]) == ("handed over" in name)
+    for quantity in ("excess_risk", "step_size", "distance_sq"):
+        assert gaps(getattr(curve, quantity), getattr(runs, quantity)).max() < 0.1, quantity
+    # Two independent means of runs differ by no more than their standard errors say.
+    error = np.hypot(curve.standard_error, standard_error(runs.excess_risk))
+    slack = 0.03 * curve.excess_risk
+    np.testing.assert_array_less(
+        abs(curve.excess_risk - runs.excess_risk.mean(0)), 4 * error + slack
+    )
+
+
+@pytest.mark.thorough
+def test_one_mistyped_target_against_literal_sgd():
+    problem, rule, steps = mistyped(), hd.AdaGradNorm(1.0, 1.0), np.array([0, 80, 240, 800, 2400])
+    expected = literal_runs(problem, rms_norm(1.0, 1.0, 6), steps, 2000)
+    assert gaps(bare(problem, rule, steps=steps).excess_risk, expected).max() > 0.5
+    assert gaps(hd.predict(problem, rule, steps=steps).excess_risk, expected).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        hd.problems.two_level(d=1000, high=1.5, low=0.05, noise_std=0.3),
+        hd.problems.isotropic(1000, teacher_norm=0, noise_std=1),
+        SPIKED.limit(),
+    ],
+)
+def test_a_model_that_is_not_in_doubt_makes_no_runs(problem):
+    curve = hd.predict(problem, hd.AdaGradNorm(0.2, 1.0), steps=75 * STEPS)
+    assert curve.ok
+    assert curve.real_steps == 0
+    np.testing.assert_array_equal(curve.standard_error, 0)
+
+
+def test_the_doubt_does_not_depend_on_the_save_times():
+    model = bare(SPIKED, ADAGRAD, steps=0 * STEPS + 1e7)
+    assert model.status == hd.Status.untrusted
+
+
+def test_the_same_call_gives_the_same_numbers_and_says_what_it_ran():
+    first, second = (hd.predict(SPIKED, ADAGRAD, steps=STEPS) for _ in range(2))
+    np.testing.assert_array_equal(first.risk, second.risk)
+    assert "the first 4,000 steps were run for real" in repr(first)
+
+
+@pytest.mark.thorough
+def test_a_curve_that_the_runs_confirm_is_the_models_own():
+    arguments = hd.problems.isotropic(200, noise_std=0.3), hd.RMSpropNorm(1, 0.06, 60)
+    model, curve = bare(*arguments, steps=STEPS), hd.predict(*arguments, steps=STEPS)
+    assert model.status == hd.Status.untrusted
+    assert curve.ok
+    assert curve.real_steps > 0
+    np.testing.assert_array_equal(curve.risk, model.risk)
+
+
+@pytest.mark.thorough
+def test_under_jit_the_model_is_bare_and_says_so():
+    curve = jax.jit(lambda rule: hd.predict(SPIKED, rule, steps=STEPS))(ADAGRAD)
+    assert curve.status == hd.Status.untrusted
+    expected = bare(SPIKED, ADAGRAD, steps=STEPS).risk
+    np.testing.assert_allclose(curve.risk, expected, rtol=by_precision(1e-6, 1e-3))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("budget", [1.0, 1e7])
+def test_what_the_budget_cannot_vouch_for_is_nan(budget):
+    problem, rule, _ = FAR_OFF["line search on an outlier"]
+    curve = hd.predict(problem, rule, steps=STEPS, budget=budget)
+    assert curve.status == hd.Status.untrusted
+    assert (curve.real_steps > 0) == (budget > 1)
+    is_known = (curve.real_steps > STEPS) | (STEPS == 0)
+    assert not is_known[-1]
+    for values in (curve.risk, curve.learning_rate, curve.standard_error):
+        np.testing.assert_array_equal(np.isfinite(values), is_known)
+
+
+@pytest.mark.thorough
+def test_many_save_times_statistics_and_modes():
+    steps, top = np.arange(4001), {"top": lambda lam: lam > 1}
+    curve = hd.predict(SPIKED, ADAGRAD, steps=steps, statistics=top)
+    runs = hd.simulate(SPIKED, ADAGRAD, steps=STEPS, statistics=top, key=KEY, runs=256)
+    chosen = STEPS[3:].astype(int)
+    assert gaps(curve.excess_risk[chosen], runs.excess_risk[:, 3:]).max() < 0.1
+    tops = curve.statistics["top"][chosen, 0, 0], runs.statistics["top"][:, 3:, 0, 0]
+    assert gaps(*tops).max() < 0.1
+    assert np.all(np.isnan(hd.predict(SPIKED, ADAGRAD, steps=STEPS, modes=True).modes))
+
+
+RICH = hd.SGD(optax.cosine_decay_schedule(0.002, 3000), 0.8, True, 0.1, average=hd.Ema(0.99))
+HANDED_OVER = {
+    "a spectrum": lambda: (random_problem(600, noise_std=0.3), hd.Constant(0.8)),
+    "with memory": lambda: (random_problem(600, noise_std=0.3), RICH),
+    "a table": lambda: (mistyped((3,)), hd.Constant(0.005)),
+    "a table with memory": lambda: (mistyped((3,)), RICH),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", HANDED_OVER)
+def test_runs_continued_by_an_exact_model_have_its_mean(name):
+    problem, rule = HANDED_OVER[name]()
+    engines, later = Engines.of(problem, rule, 1), np.array([512.0, 600, 1000, 2500])
+    ensemble = engines.ensemble(range(1024))
+    ensemble.advance(512, np.array([0.0, 7, 63, 255, 511]))
+    continued, expected = (
+        engines.continued(ensemble.states(), 512, later),
+        bare(problem, rule, steps=later),
+    )
+    for quantity in ("excess_risk", "distance_sq", "test_risk"):
+        if (values := getattr(continued, quantity)) is not None:
+            assert gaps(getattr(expected, quantity), values).max() < 0.02, quantity
+
+
+@given(st.floats(0.05, 3), st.integers(1, 20_000), st.integers(1, 3), st.integers(0, 2**32 - 1))
+def test_bins_keep_the_trace_the_start_and_every_rate_of_decay(power, d, vectors, seed):
+    lam, (error, teacher) = (
+        np.arange(1.0, d + 1) ** -power,
+        np.random.default_rng(seed).normal(size=(2, d)),
+    )
+    (few, _), _ = binned(whole := Modes(lam, np.full(d, 1 / d), error, teacher), vectors, True)
+    few = Modes(*(np.asarray(x, float) for x in few))
+    assert len(few.error) <= 100 + 96 * (vectors + 3)
+
+    def sums(modes):
+        lam, weights, error, teacher = modes
+        return lam @ np.transpose([weights, error**2, (error + teacher) ** 2, teacher**2])
+
+    np.testing.assert_allclose(sums(few), sums(whole), rtol=1e-5)
+    x = np.geomspace(0.1, 10 / lam[-1], 20)[:, None]
+    noise = [np.exp(-x * m.eigenvalues) @ (m.weights * m.eigenvalues) for m in (few, whole)]
+    np.testing.assert_allclose(*noise, rtol=0.02)
+
+
+@pytest.mark.thorough
+def test_a_sweeps_doubtful_cells_equal_the_direct_calls(capsys):
+    axes = {"eta": [1e-3, 1.0]}
+    results = hd.sweep(SPIKED, hd.AdaGradNorm(3.0, 1.0), axes=axes, steps=STEPS, progress=True)
+    assert "running doubtful cells" in capsys.readouterr().err
+    assert list(results["real_steps"]) == [0, 4000]
+    assert results["ok"].all()
+    direct = hd.predict(SPIKED, hd.AdaGradNorm(3.0, 1.0), steps=STEPS)
+    for name in ("risk", "standard_error"):
+        np.testing.assert_allclose(results[name][1], getattr(direct, name), rtol=1e-6)
+    unchecked = hd.sweep(SPIKED, hd.AdaGradNorm(3.0, 1.0), axes=axes, steps=STEPS, check=False)
+    assert list(unchecked["status"]) == ["ok", "untrusted"]
+
+
+@pytest.mark.thorough
+def test_tune_finds_the_best_of_real_runs_where_the_model_is_off():
+    problem, steps = mistyped(), np.linspace(0, 1, 21)[1:] ** 2 * 2400
+    options = {"key": KEY, "runs": 256}
+
+    def real(rule, steps):
+        return hd.simulate(problem, rule, steps=steps, **options).test_risk.mean(axis=0).min()
+
+    grid = [hd.AdaGradNorm(b, eta) for b in (0.1, 1, 10, 100) for eta in (0.1, 0.3, 1, 3)]
+    best_of_grid = min(real(rule, steps) for rule in grid)
+    checked, unchecked = (
+        hd.tune(problem, grid[0], steps=2400, objective="test_risk", check=check)
+        for check in (True, False)
+    )
+    assert "real runs" in checked.message
+    assert real(checked.rule, 0 * steps + 6 * checked.stop_time) < 1.05 * best_of_grid
+    assert real(unchecked.rule, 0 * steps + 6 * unchecked.stop_time) > 1.5 * best_of_grid
+
+
+@pytest.mark.thorough
+def test_tune_on_a_limit_never_chooses_a_rate_that_diverges_at_the_problems_size():
+    threshold = hd.theory.stability_threshold(POWER_LAW, 16)
+    checked, unchecked = (
+        hd.tune(POWER_LAW.limit(), hd.Constant(1.0), 5.0, batch_size=16, check=check)
+        for check in (True, False)
+    )
+    assert checked.rule.step_size < threshold < unchecked.rule.step_size
+    assert "at that d" in checked.message
