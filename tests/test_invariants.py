@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 import hdline as hd
-from tests.helpers import ACCURACY, assert_curves_close
+from tests.helpers import ACCURACY, assert_curves_close, bare
 
 TIMES = np.array([0.0, 0.3, 3.0, 30.0, 300.0])
 LOSS, D = hd.LeastSquares(), 200
@@ -27,7 +27,7 @@ def cases(draw):
 
 
 def predicted(eigenvalues, vectors, rule, **options):
-    return hd.predict(hd.Problem(LOSS, eigenvalues, *vectors, 0.2), rule, TIMES, **options)
+    return bare(hd.Problem(LOSS, eigenvalues, *vectors, 0.2), rule, TIMES, **options)
 
 
 @given(cases())
@@ -49,7 +49,7 @@ def test_splitting_an_eigenspace_in_the_limit(case, share):
     eigenvalues, vectors, rule, _ = case
     halves = np.hstack([np.sqrt(share) * vectors, -np.sqrt(1 - share) * vectors])
     whole, split = (
-        hd.predict(hd.Problem(LOSS, lam, *parts, 0.2).limit(), rule, TIMES)
+        bare(hd.Problem(LOSS, lam, *parts, 0.2).limit(), rule, TIMES)
         for lam, parts in ((eigenvalues, vectors), (np.tile(eigenvalues, 2), halves))
     )
     assert_curves_close(split, whole, 1e-5)
@@ -74,14 +74,14 @@ def test_rotating_a_dense_covariance(case):
     dense = hd.Problem.from_covariance(
         LOSS, basis * eigenvalues @ basis.T, *(vectors @ basis.T), 0.2
     )
-    assert_curves_close(hd.predict(dense, rule, TIMES), predicted(*case[:3]), 1e-5)
+    assert_curves_close(bare(dense, rule, TIMES), predicted(*case[:3]), 1e-5)
 
 
 PROBLEM = hd.problems.two_level(50, noise_std=0.3)
 
 
 def at(step_size, horizon):
-    return hd.predict(PROBLEM, hd.Constant(step_size), horizon * np.array([0.5, 1.0]))
+    return bare(PROBLEM, hd.Constant(step_size), horizon * np.array([0.5, 1.0]))
 
 
 batched = jax.jit(jax.vmap(at))

@@ -8,7 +8,7 @@ import pytest
 
 import hdline as hd
 from tests.catalogue import LOSSES, RULES, problem_for
-from tests.helpers import ACCURACY, CURVES, DEPTH, assert_same_law, standard_error
+from tests.helpers import ACCURACY, CURVES, DEPTH, assert_same_law, bare, standard_error
 from tests.reference import Reference
 
 KEY = jax.random.key(0)
@@ -39,7 +39,7 @@ def on_diagonal(rule, loss):
 def test_predict_matches_the_literal_ode(rule, loss, limit):
     problem = problem_for(loss, 400)
     problem = problem.limit() if limit else problem
-    curve = hd.predict(problem, RULES[rule], TIMES)
+    curve = bare(problem, RULES[rule], TIMES)
     np.testing.assert_allclose(
         [curve.risk, curve.step_size, curve.distance_sq],
         Reference(problem, RULES[rule], loss).ode(TIMES),
@@ -87,7 +87,7 @@ def test_simulate_has_the_law_of_literal_sgd(rule, loss):
 def test_starting_at_the_optimum_gives_no_nan(rule, loss):
     base = problem_for(loss, 400)
     problem = hd.Problem(base.loss, base.eigenvalues, base.teacher, base.teacher)
-    curve = hd.predict(problem, RULES[rule], [0, 0.1, 1, 2.5, 5, 1e4])
+    curve = bare(problem, RULES[rule], [0, 0.1, 1, 2.5, 5, 1e4])
     assert not np.any(np.isnan([getattr(curve, name) for name in CURVES]))
     if loss != "sampled":  # Sampled labels are noise of their own.
         assert np.all(curve.excess_risk[:5] < DEPTH)
@@ -105,7 +105,7 @@ def test_sgd_stays_at_the_optimum(rule):
 @pytest.mark.thorough
 def test_single_runs_approach_the_limit_like_one_over_root_d():
     dimensions, times, spreads = [2**8, 2**10, 2**12, 2**14], np.linspace(0.5, 4, 8), []
-    limit = hd.predict(hd.problems.two_level(noise_std=1.0), RULES["adagrad"], times)
+    limit = bare(hd.problems.two_level(noise_std=1.0), RULES["adagrad"], times)
     for d in dimensions:
         problem = hd.problems.two_level(d, noise_std=1.0)
         runs = hd.simulate(problem, RULES["adagrad"], times, key=jax.random.key(d), runs=200)
@@ -139,4 +139,4 @@ def test_single_runs_approach_the_limit_like_one_over_root_d():
 @pytest.mark.brief_runs
 def test_a_pair_with_no_meaning_says_so(problem, rule, message):
     with pytest.raises(ValueError, match=message):
-        hd.predict(problem, rule, [2.0])
+        bare(problem, rule, [2.0])

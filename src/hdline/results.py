@@ -64,7 +64,9 @@ class Readings(NamedTuple):
         sizes = obs.risk, obs.excess_risk, obs.distance_sq, test_risk
         return cls(*sizes, step_size, statistics, modes)
 
-    def masked(self, blown_up: Bool[ArrayLike, " times"], unknown: Bool[ArrayLike, " times"]) -> "Readings":
+    def masked(
+        self, blown_up: Bool[ArrayLike, " times"], unknown: Bool[ArrayLike, " times"]
+    ) -> "Readings":
         """Risks and distances are infinite after a blow-up. What is not known is NaN."""
 
         def mask(values: Array, after_blow_up: float) -> Array:

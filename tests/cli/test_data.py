@@ -24,16 +24,21 @@ def table(tmp_path):
     return cells
 
 
-def test_a_config_names_data_and_real_runs_replace_an_untrusted_curve(command, table):
+def test_a_config_names_data_and_a_doubtful_curve_is_run_for_real(command, table):
     config = '[Problem]\nFile = "table.csv"\ntarget = "y"\n[time]\nepochs = 2\n[sgd]\nruns = 0\n'
     Path("config.toml").write_text(config + '[rule]\nkind = "adagrad_norm"\nb = 0.1\neta = 2\n')
     status, printed, _ = command("run", "config.toml", "--out", "out")
     curves = np.genfromtxt("out/curves.csv", delimiter=",", names=True)
     assert status == 0
-    assert "Real runs are reported in place" in printed
-    assert "risk" not in curves.dtype.names
+    assert "the first 1,000 steps were run for real" in printed
+    assert curves["standard_error"][-1] > 0
     assert (curves["epochs"][-1], curves["steps"][-1]) == (2, 1000)
-    assert curves["sgd_risk_mean"][0] == pytest.approx(np.mean(table[:, -1] ** 2) / 2)
+    assert curves["risk"][0] == pytest.approx(np.mean(table[:, -1] ** 2) / 2)
+
+    Path("config.toml").write_text(Path("config.toml").read_text() + "[predict]\ncheck = false\n")
+    _, printed, _ = command("run", "config.toml", "--out", "bare")
+    assert "untrusted" in printed
+    assert "check = false" in Path("bare/resolved.toml").read_text()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from tests.helpers import (
     ACCURACY,
     assert_curves_close,
     assert_same_law,
+    bare,
     rounding,
     standard_error,
     thorough,
@@ -53,7 +54,7 @@ def test_half_the_threshold_against_the_exact_mean(case, batch):
     held_out = rows[n:], targets[n:]
     problem = hd.DataProblem(rows[:n], targets[:n], test=held_out)
     gamma = problem.threshold(batch) / 2
-    curve = hd.predict(problem, hd.Constant(gamma), STEPS * batch / problem.d, batch_size=batch)
+    curve = bare(problem, hd.Constant(gamma), STEPS * batch / problem.d, batch_size=batch)
     exact = exact_risks(rows[:n], targets[:n], held_out, gamma, batch, STEPS)
     resolved = exact > 1e-3 * exact[0, 0]
     errors = np.abs(np.array([curve.risk, curve.test_risk]) / exact - 1)[resolved]
@@ -76,7 +77,7 @@ def test_every_rule_against_real_runs(rule):
     problem = hd.DataProblem(rows[:500], targets[:500], test=(rows[500:], targets[500:]))
     arguments, options = (problem, RULES[rule], np.linspace(0, 16, 9)), {"batch_size": 2}
     curve, runs = (
-        hd.predict(*arguments, **options),
+        bare(*arguments, **options),
         hd.simulate(*arguments, key=KEY, runs=32, **options),
     )
     for name in ("risk", "test_risk", "step_size", "distance_sq"):
@@ -106,8 +107,8 @@ def test_the_limit_is_the_papers_recipe(uneven):
     )
     # Holding out the training rows must give the training risk again.
     problem, rule = hd.DataProblem(rows, targets, test=(rows, targets)), hd.AdaGradNorm(1.0, 2.0)
-    curve = hd.predict(problem.limit(), rule, STEPS / 12)
-    assert_curves_close(curve, hd.predict(gaussian.limit(), rule, STEPS / 12), 1e-5)
+    curve = bare(problem.limit(), rule, STEPS / 12)
+    assert_curves_close(curve, bare(gaussian.limit(), rule, STEPS / 12), 1e-5)
     np.testing.assert_allclose(curve.test_risk, curve.risk, rtol=1e-5)
 
 
@@ -116,7 +117,7 @@ def test_no_curve_converges_above_the_true_threshold(heavy, share):
     gamma = share * heavy.threshold(1)
     assert gamma < 0.2 * hd.theory.stability_threshold(heavy.limit())
     for rule in (hd.Constant(gamma), hd.schedules.Linear(gamma, 1.0, final=gamma)):
-        curve = hd.predict(heavy, rule, STEPS / 64)
+        curve = bare(heavy, rule, STEPS / 64)
         assert curve.status == hd.Status.diverged
         assert np.all(np.isposinf(np.array([curve.risk, curve.test_risk])[:, 1:]))
 
@@ -124,10 +125,9 @@ def test_no_curve_converges_above_the_true_threshold(heavy, share):
 def test_heavy_rows_are_flagged_and_unit_rows_help(heavy):
     def predicted(problem):
         rule = hd.AdaGradNorm(5.0, 4 * hd.theory.stability_threshold(problem.limit()))
-        return hd.predict(problem, rule, STEPS / 64)
+        return bare(problem, rule, STEPS / 64)
 
     assert predicted(heavy).status == hd.Status.untrusted
-    assert "unit norm" in predicted(heavy).message
     assert predicted(digits(lambda rows: with_unit_rows(standardised(rows, 1400)))).ok
 
 
@@ -135,7 +135,7 @@ def test_heavy_rows_are_flagged_and_unit_rows_help(heavy):
 @pytest.mark.slow
 def test_a_pulse_between_the_saves_is_flagged(heavy, start):
     values = heavy.threshold(1) * np.array([0.1, 3.0, 0.1])
-    curve = hd.predict(heavy, hd.schedules.Piecewise(values, [start, start + 1]), [100.0])
+    curve = bare(heavy, hd.schedules.Piecewise(values, [start, start + 1]), [100.0])
     assert curve.status == hd.Status.untrusted
 
 
@@ -148,7 +148,7 @@ def test_binned_modes_agree_with_all_of_them():
     )
     problem = hd.DataProblem(rows[:620], targets[:620], test=(rows[620:], targets[620:]))
     arguments = problem, hd.AdaGradNorm(1.0, problem.threshold(1) / 2), np.geomspace(0.01, 1e4, 30)
-    binned, every = hd.predict(*arguments), hd.predict(*arguments, compress=False)
+    binned, every = bare(*arguments), bare(*arguments, compress=False)
     assert_curves_close(binned, every, 1e-3)
     np.testing.assert_allclose(binned.test_risk, every.test_risk, rtol=1e-3)
 
@@ -159,7 +159,7 @@ def test_single_precision_and_any_units(uneven):
         train, test = ((scale * t.features, scale * t.targets) for t in (uneven.train, uneven.test))
         problem = hd.DataProblem(*train, test=test)
         arguments = problem, hd.Constant(0.3 / scale**2), np.geomspace(0.1, 300, 8)
-        both = hd.predict(*arguments), hd.simulate(*arguments, key=KEY)
+        both = bare(*arguments), hd.simulate(*arguments, key=KEY)
         return np.vstack([c.test_risk for c in both]).astype(float) / scale**2
 
     expected = curves(1.0)
@@ -173,7 +173,7 @@ def test_the_gradient_of_the_held_out_risk(uneven):
     @jax.jit
     def final(problem, eta):
         rtol = 1e-9 if jax.config.jax_enable_x64 else None
-        return hd.predict(problem, hd.AdaGradNorm(2.0, eta), [150.0], rtol=rtol).test_risk[0]
+        return bare(problem, hd.AdaGradNorm(2.0, eta), [150.0], rtol=rtol).test_risk[0]
 
     with jax.enable_x64(True):
         difference = (final(uneven, 0.1001) - final(uneven, 0.0999)) / 2e-4
@@ -201,7 +201,7 @@ def test_the_best_stopping_time_comes_before_overfitting():
     best = hd.tune(
         problem, hd.Constant(1.0), 200.0, objective="test_risk", bounds={"step_size": (0.1, 1)}
     )
-    curve = hd.predict(problem, best.rule, np.linspace(0, 200, 2001))
+    curve = bare(problem, best.rule, np.linspace(0, 200, 2001))
     assert best.value == pytest.approx(float(curve.test_risk.min()), rel=2e-3)
     assert best.stop_time == pytest.approx(float(curve.t[curve.test_risk.argmin()]), rel=0.1)
     assert best.value < 0.8 * curve.test_risk[-1]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import hdline as hd
-from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem
+from tests.helpers import ACCURACY, assert_curves_close, bare, by_precision, random_problem
 
 pytestmark = pytest.mark.brief_runs
 
@@ -73,14 +73,14 @@ def problem(loss, noise_std, norm=1.0, lean=0.5):
 @pytest.mark.parametrize("limit", [True, pytest.param(False, marks=SLOW)])
 def test_a_custom_loss_matches_its_closed_form(f, closed_form, settings, rtol, limit):
     problems = (problem(loss, *settings) for loss in (hd.CustomLoss(f), closed_form))
-    custom, exact = (hd.predict(p.limit() if limit else p, RULE, TIMES) for p in problems)
+    custom, exact = (bare(p.limit() if limit else p, RULE, TIMES) for p in problems)
     assert_curves_close(custom, exact, max(rtol, ACCURACY), depth=by_precision(1e-10, 1e-5))
 
 
 @pytest.mark.thorough
 def test_noise_that_is_not_on_the_label():
-    custom = hd.predict(problem(hd.CustomLoss(doubled_noise), 0.1).limit(), RULE, TIMES)
-    assert_curves_close(custom, hd.predict(problem(Absolute(), 0.2).limit(), RULE, TIMES), 1e-3)
+    custom = bare(problem(hd.CustomLoss(doubled_noise), 0.1).limit(), RULE, TIMES)
+    assert_curves_close(custom, bare(problem(Absolute(), 0.2).limit(), RULE, TIMES), 1e-3)
 
 
 def test_a_hinge_has_kinks_that_depend_on_the_label():
@@ -94,7 +94,7 @@ def test_a_hinge_has_kinks_that_depend_on_the_label():
 def test_a_kink_that_cannot_be_placed_is_refused():
     loss = hd.CustomLoss(lambda x, x_star, noise: jnp.abs(x**3 - x_star - noise) ** 0.6)
     with pytest.raises(ValueError, match="cannot get three digits"):
-        hd.predict(problem(loss, 0.1).limit(), RULE, TIMES)
+        bare(problem(loss, 0.1).limit(), RULE, TIMES)
 
 
 @given(st.floats(-12, 6), st.floats(-2, 2))

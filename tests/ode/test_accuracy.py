@@ -12,6 +12,7 @@ from tests.helpers import (
     DEPTH,
     DOUBLE_ONLY,
     assert_curves_close,
+    bare,
     by_precision,
     random_problem,
     rounding,
@@ -79,9 +80,7 @@ def run(name, limit, **options):
     arguments, rule, batch = CASES[name]
     problem = hd.Problem(*arguments)
     rule = jax.tree.map(lambda x: np.asarray(x, jax.numpy.result_type(float)), rule)
-    return hd.predict(
-        problem.limit() if limit else problem, rule, TIMES, batch_size=batch, **options
-    )
+    return bare(problem.limit() if limit else problem, rule, TIMES, batch_size=batch, **options)
 
 
 LIMITS = [False, pytest.param(True, marks=pytest.mark.slow)]
@@ -119,7 +118,7 @@ def test_three_digits_in_single_precision(name, limit):
 def test_matches_the_literal_ode(loss, name, noise, limit):
     problem = random_problem(300, loss, noise)
     problem, times = problem.limit() if limit else problem, [0, 0.004, 0.5, 6.8, 6.83, 12]
-    curve = hd.predict(problem, ADAGRAD, times, batch_size=2)
+    curve = bare(problem, ADAGRAD, times, batch_size=2)
     expected = Reference(problem, ADAGRAD, name, batch_size=2).ode(times)
     np.testing.assert_allclose([curve.risk, curve.step_size, curve.distance_sq], expected, 1e-5)
 
@@ -131,7 +130,7 @@ def test_isotropic_limit_is_one_exponential(gamma, noise, log_norm):
     problem = hd.problems.isotropic(noise_std=noise, teacher_norm=norm)
     settled = gamma * noise**2 / (2 - gamma)
     expected = -settled * np.expm1(-rate * times) + norm**2 * np.exp(-rate * times)
-    curve = hd.predict(problem, hd.Constant(gamma), times)
+    curve = bare(problem, hd.Constant(gamma), times)
     np.testing.assert_allclose(curve.distance_sq, expected, rtol=ACCURACY)
 
 
@@ -140,7 +139,7 @@ def test_isotropic_finite_d_is_a_geometric_sequence(d, batch, share):
     gamma, steps = share * 2 * d / (d + batch + 1), np.array([0, 1, 2, 7, 10])
     factor = 1 - 2 * gamma * batch / d + gamma**2 * batch * (d + batch + 1) / d**2
     problem = hd.problems.isotropic(d)
-    curve = hd.predict(problem, hd.Constant(gamma), steps * batch / d, batch_size=batch)
+    curve = bare(problem, hd.Constant(gamma), steps * batch / d, batch_size=batch)
     np.testing.assert_array_equal(curve.steps, steps)
     np.testing.assert_allclose(curve.risk, factor**steps / 2, rtol=by_precision(1e-9, ACCURACY))
     np.testing.assert_allclose(curve.learning_rate, gamma * batch / d, rounding(1e-7))
@@ -150,18 +149,18 @@ def test_isotropic_finite_d_is_a_geometric_sequence(d, batch, share):
     "loss", [hd.LeastSquares(), pytest.param(hd.Logistic(), marks=pytest.mark.slow)]
 )
 def test_the_optimum_is_a_fixed_point(loss):
-    curve = hd.predict(hd.Problem(loss, UNIFORM, TEACHER, TEACHER), ADAGRAD, TIMES)
+    curve = bare(hd.Problem(loss, UNIFORM, TEACHER, TEACHER), ADAGRAD, TIMES)
     assert curve.ok
     np.testing.assert_array_equal(curve.excess_risk, 0)
     np.testing.assert_array_equal(curve.step_size, 1)
 
 
 def test_a_zero_covariance_never_moves():
-    curve = hd.predict(hd.Problem(hd.LeastSquares(), 0 * UNIFORM, TEACHER), ADAGRAD, TIMES)
+    curve = bare(hd.Problem(hd.LeastSquares(), 0 * UNIFORM, TEACHER), ADAGRAD, TIMES)
     np.testing.assert_allclose(curve.distance_sq, TEACHER @ TEACHER, rounding(1e-7))
 
 
 def test_a_noiseless_run_rests_at_the_rounding_floor():
-    curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), [1e3, 1e9])
+    curve = bare(hd.problems.isotropic(), hd.Constant(1.0), [1e3, 1e9])
     assert curve.ok
     assert np.all((curve.risk > 0) & (curve.risk < by_precision(1e-30, 1e-13)))

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 import hdline as hd
 from hdline import schedules
 from tests.catalogue import LOSSES, problem_for
-from tests.helpers import ACCURACY, by_precision
+from tests.helpers import ACCURACY, bare, by_precision
 
 pytestmark = pytest.mark.brief_runs
 
@@ -81,7 +81,7 @@ def test_rule_fields_noise_and_horizon(name, mode, limit):
         problem = hd.problems.two_level(400, low=0.2, noise_std=noise_std)
         # Among the discrete steps, a small difference sees only the flat of a stair.
         times = jnp.array([0.1 * horizon if limit else 0.801, horizon])
-        return hd.predict(problem.limit() if limit else problem, rule, times, **options)
+        return bare(problem.limit() if limit else problem, rule, times, **options)
 
     assert_gradient_matches_differences((name, limit), predict, (RULES[name], 0.4, 8.0), mode)
 
@@ -106,9 +106,7 @@ def test_eigenvalues_teacher_and_start_with_repeats_and_from_zero(loss, mode, ru
     def predict(inputs, **options):
         problem = hd.Problem(base.loss, *inputs, base.noise_std)
         rule = make() if make else hd.AdaGradNorm(0.7, 1.0)  # In the precision now in force.
-        return hd.predict(
-            problem.limit() if mode == "forward" else problem, rule, [0, 3], **options
-        )
+        return bare(problem.limit() if mode == "forward" else problem, rule, [0, 3], **options)
 
     assert_gradient_matches_differences(
         (loss, mode, rule), predict, (base.eigenvalues, base.teacher, start), mode
@@ -142,7 +140,7 @@ def test_analytic_gradients_in_a_switch_time_and_a_far_horizon(mode, written):
         rule = SWITCHES[written](switch, late)
         adjoint = diffrax.ForwardMode() if mode == "forward" else None
         problem = hd.problems.isotropic(noise_std=noise_std)
-        curve = hd.predict(problem, rule, jnp.array([horizon, 1e8 * horizon]), adjoint=adjoint)
+        curve = bare(problem, rule, jnp.array([horizon, 1e8 * horizon]), adjoint=adjoint)
         return jnp.log(curve.distance_sq).sum()
 
     def closed_form(x):
@@ -165,7 +163,7 @@ def test_a_time_among_the_discrete_steps_has_the_slope_of_one_step(mode, written
     def risks(x):
         rule, times = SWITCHES[written](x[0], 0.2), jnp.array([0.0, x[1], x[1], 6.0])
         adjoint = diffrax.ForwardMode() if mode == "forward" else None
-        return hd.predict(hd.problems.isotropic(100), rule, times, adjoint=adjoint).risk
+        return bare(hd.problems.isotropic(100), rule, times, adjoint=adjoint).risk
 
     # Each step multiplies the risk by a factor. Of the 500 steps to t = 5.005, 201 are early.
     early, late = (1 - 2 * gamma / 100 + gamma**2 * 102 / 100**2 for gamma in (0.5, 0.2))
@@ -184,7 +182,7 @@ def test_gradients_stay_finite_beside_diverged_members(limit):
 
     def total(rate):
         def member(factor):
-            curve = hd.predict(problem, hd.Constant(factor * rate), [20.0])
+            curve = bare(problem, hd.Constant(factor * rate), [20.0])
             return jnp.where(curve.ok, jnp.log(jnp.where(curve.ok, curve.risk[0], 1)), 0)
 
         return jax.vmap(member)(jnp.array([1.0, 7.0, 1e6])).sum()
@@ -197,7 +195,7 @@ def test_gradients_stay_finite_beside_diverged_members(limit):
 def test_reverse_mode_memory_does_not_grow_with_the_horizon():
     def memory(horizon):
         def risk(rate):
-            return hd.predict(hd.problems.isotropic(), hd.Constant(rate), [horizon]).risk[0]
+            return bare(hd.problems.isotropic(), hd.Constant(rate), [horizon]).risk[0]
 
         return jax.jit(jax.grad(risk)).lower(0.1).compile().memory_analysis().temp_size_in_bytes
 

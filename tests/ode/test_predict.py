@@ -9,7 +9,14 @@ import pytest
 
 import hdline as hd
 from hdline.dynamics.inputs import compressed_source
-from tests.helpers import ACCURACY, assert_curves_close, by_precision, random_problem, rounding
+from tests.helpers import (
+    ACCURACY,
+    assert_curves_close,
+    bare,
+    by_precision,
+    random_problem,
+    rounding,
+)
 
 pytestmark = pytest.mark.brief_runs
 
@@ -19,34 +26,30 @@ TIMES = np.array([0, 0.5, 3, 30, 100])
 
 def test_jit_with_a_traced_problem():
     problem = random_problem(200, noise_std=0.1)
-    assert_curves_close(
-        jax.jit(hd.predict)(problem, RULE, TIMES), hd.predict(problem, RULE, TIMES), 1e-5
-    )
+    assert_curves_close(jax.jit(hd.predict)(problem, RULE, TIMES), bare(problem, RULE, TIMES), 1e-5)
 
 
 def test_a_new_d_or_value_compiles_nothing(compilations):
-    hd.predict(random_problem(100), RULE, TIMES)
+    bare(random_problem(100), RULE, TIMES)
     assert compilations
     compilations.clear()
     for d in (20, 3000, 100_000):
         problem = random_problem(d, noise_std=1 / d)
-        hd.predict(
-            problem, hd.AdaGradNorm(d, 0.3), d * TIMES, batch_size=d // 10, rtol=ACCURACY / 100
-        )
+        bare(problem, hd.AdaGradNorm(d, 0.3), d * TIMES, batch_size=d // 10, rtol=ACCURACY / 100)
     assert not compilations
 
 
 def test_an_edited_problem_is_not_answered_from_the_cache():
     problem = random_problem(100)
-    before = hd.predict(problem, RULE, TIMES)
+    before = bare(problem, RULE, TIMES)
     doubled = eqx.tree_at(lambda p: p.eigenvalues, problem, 2 * problem.eigenvalues)
-    assert hd.predict(doubled, RULE, TIMES).risk[0] == pytest.approx(2 * before.risk[0])
+    assert bare(doubled, RULE, TIMES).risk[0] == pytest.approx(2 * before.risk[0])
 
     mutable = np.array(problem.eigenvalues)
     edited = eqx.tree_at(lambda p: p.eigenvalues, problem, mutable)
-    hd.predict(edited, RULE, TIMES)
+    bare(edited, RULE, TIMES)
     mutable *= 3
-    assert hd.predict(edited, RULE, TIMES).risk[0] == pytest.approx(3 * before.risk[0])
+    assert bare(edited, RULE, TIMES).risk[0] == pytest.approx(3 * before.risk[0])
 
 
 @pytest.mark.parametrize("limit", [False, True])
@@ -54,8 +57,8 @@ def test_bad_members_of_a_batch_leave_the_others_alone(limit):
     problem = random_problem(100, noise_std=0.1)
     problem = problem.limit() if limit else problem
     rates = jnp.array([0.5, 50.0, -1.0, jnp.nan, by_precision(1e200, 1e30)])
-    curves = jax.vmap(lambda rate: hd.predict(problem, hd.Constant(rate), TIMES))(rates)
-    alone = hd.predict(problem, hd.Constant(0.5), TIMES)
+    curves = jax.vmap(lambda rate: bare(problem, hd.Constant(rate), TIMES))(rates)
+    alone = bare(problem, hd.Constant(0.5), TIMES)
     np.testing.assert_allclose(curves.risk[0], alone.risk, rtol=rounding(1e-10))
     np.testing.assert_array_equal(curves.status == hd.Status.diverged, [0, 1, 0, 0, 1])
     np.testing.assert_array_equal(curves.status == hd.Status.invalid, [0, 0, 1, 1, 0])
@@ -77,7 +80,7 @@ def test_a_problem_and_its_limit_never_share_a_program():
 def test_the_status_changes_at_the_threshold(batch):
     problem, threshold = hd.problems.isotropic(100), 200 / (101 + batch)
     below, above = (
-        hd.predict(problem, hd.Constant(factor * threshold), TIMES, batch_size=batch)
+        bare(problem, hd.Constant(factor * threshold), TIMES, batch_size=batch)
         for factor in (0.999, 1.001)
     )
     assert below.ok
@@ -88,7 +91,7 @@ def test_bad_traced_arrays_and_times_set_the_status():
     @jax.jit
     def status(eigenvalues, times):
         problem = hd.Problem(hd.LeastSquares(), eigenvalues, np.ones(2)).limit()
-        return hd.predict(problem, RULE, times).status
+        return bare(problem, RULE, times).status
 
     good = jnp.array([1.0, 2.0])
     assert status(good, good) == hd.Status.ok
@@ -98,7 +101,7 @@ def test_bad_traced_arrays_and_times_set_the_status():
 
 def test_gradients_match_the_closed_form():
     def log_risk(gamma, adjoint=None):
-        curve = hd.predict(hd.problems.isotropic(), hd.Constant(gamma), [5.0], adjoint=adjoint)
+        curve = bare(hd.problems.isotropic(), hd.Constant(gamma), [5.0], adjoint=adjoint)
         return jnp.log(curve.risk[0])
 
     assert jax.grad(log_risk)(0.3) == pytest.approx(5 * (2 * 0.3 - 2), rel=1e-5)
@@ -115,8 +118,8 @@ def test_statistics_survive_compression_even_if_they_are_not_smooth():
         "resolvent": lambda lam: 1 / (lam - (1 + 0.01j)),
         "gram": lambda lam: 1,
     }
-    curve = hd.predict(problem, RULE, TIMES, statistics=statistics)
-    modes = hd.predict(problem, RULE, TIMES, modes=True).modes
+    curve = bare(problem, RULE, TIMES, statistics=statistics)
+    modes = bare(problem, RULE, TIMES, modes=True).modes
     start = np.stack([problem.start, problem.teacher], axis=1)
     np.testing.assert_allclose(
         modes[0], 3000 * start[:, :, None] * start[:, None], atol=rounding(1e-12)
@@ -129,7 +132,7 @@ def test_statistics_survive_compression_even_if_they_are_not_smooth():
 
 
 def test_time_zero_alone():
-    curve = hd.predict(hd.problems.isotropic(10).limit(), RULE, [0])
+    curve = bare(hd.problems.isotropic(10).limit(), RULE, [0])
     np.testing.assert_allclose([curve.risk, curve.step_size], [[0.5], [1.0]])
     assert "final risk: 0.5" in repr(curve)
 
@@ -155,4 +158,4 @@ def test_time_zero_alone():
 def test_bad_arguments_are_named(changes, message):
     arguments = {"problem": hd.problems.isotropic(4), "rule": RULE, "times": [1.0]} | changes
     with pytest.raises((ValueError, TypeError), match=message):
-        hd.predict(**arguments)
+        bare(**arguments)

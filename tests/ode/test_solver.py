@@ -18,6 +18,7 @@ from tests.helpers import (
     ACCURACY,
     DOUBLE_ONLY,
     assert_curves_close,
+    bare,
     by_precision,
     random_problem,
     rounding,
@@ -109,26 +110,26 @@ def test_the_structured_solve_inverts_the_true_jacobian(loss, optimiser):
 )
 def test_any_diffrax_solver_agrees(solver):
     arguments = random_problem(8, noise_std=0.2).limit(), hd.AdaGradNorm(1.0, 1.0), [0, 1, 1, 3, 30]
-    assert_curves_close(hd.predict(*arguments, solver=solver), hd.predict(*arguments), ACCURACY)
+    assert_curves_close(bare(*arguments, solver=solver), bare(*arguments), ACCURACY)
 
 
 @pytest.mark.slow
 def test_another_solver_keeps_the_running_maximum_too():
     arguments = random_problem(8, noise_std=0.2).limit(), hd.DoG(0.1, 0.1), [0, 1, 1, 3, 30]
     assert_curves_close(
-        hd.predict(*arguments, solver=diffrax.Tsit5()), hd.predict(*arguments), max(1e-4, ACCURACY)
+        bare(*arguments, solver=diffrax.Tsit5()), bare(*arguments), max(1e-4, ACCURACY)
     )
 
 
 def test_a_solver_without_an_error_estimate_is_given_one():
     times = np.array([0.5, 1.0])
     options = {"solver": diffrax.Euler(), "rtol": by_precision(None, 1e-5)}
-    curve = hd.predict(hd.problems.isotropic(), hd.Constant(1.0), times, **options)
+    curve = bare(hd.problems.isotropic(), hd.Constant(1.0), times, **options)
     np.testing.assert_allclose(curve.risk, np.exp(-times) / 2, rtol=2e-3)
 
 
 def test_a_solver_that_gives_up_returns_no_numbers():
     stiff = hd.problems.two_level(low=1e-9, noise_std=1.0)
-    curve = hd.predict(stiff, hd.Constant(1.0), [0.0, 1e9], solver=diffrax.Bosh3())
+    curve = bare(stiff, hd.Constant(1.0), [0.0, 1e9], solver=diffrax.Bosh3())
     assert curve.status == hd.Status.solver_failed
     np.testing.assert_allclose(curve.risk, [0.75, np.nan])

@@ -15,6 +15,7 @@ from tests.catalogue import LOSSES, RULES, problem_for
 from tests.helpers import (
     CURVES,
     DOUBLE_ONLY,
+    bare,
     by_precision,
     random_problem,
     standard_error,
@@ -43,7 +44,7 @@ def up_to(last, *also):
 
 
 def assert_is_exact(optimiser, reference, problem, batch, steps, rtol=3e-3, **options):
-    curve = hd.predict(problem, optimiser, steps=steps, batch_size=batch, **options)
+    curve = bare(problem, optimiser, steps=steps, batch_size=batch, **options)
     exact = literal.exact_excess(reference, problem, batch, steps)
     assert curve.ok
     np.testing.assert_array_equal(curve.steps, steps)
@@ -154,9 +155,7 @@ def test_compression_keeps_the_ringing(optimiser, batch):
     ranks, rng = np.arange(1.0, 5001), np.random.default_rng(0)
     problem = hd.Problem(hd.LeastSquares(), ranks**-1.4, rng.standard_normal(5000))
     risks = (
-        hd.predict(
-            problem, optimiser, steps=up_to(2e4), batch_size=batch, compress=flag
-        ).excess_risk
+        bare(problem, optimiser, steps=up_to(2e4), batch_size=batch, compress=flag).excess_risk
         for flag in (True, False)
     )
     np.testing.assert_allclose(*risks, rtol=1e-3)
@@ -167,9 +166,7 @@ def test_compression_keeps_the_ringing(optimiser, batch):
 def test_compression_where_every_mode_rings(optimiser):
     problem = random_problem(eigenvalues=np.linspace(0.1, 1, 1500))
     few, every = (
-        hd.predict(
-            problem, optimiser, steps=up_to(3000), batch_size=1024, compress=flag
-        ).excess_risk
+        bare(problem, optimiser, steps=up_to(3000), batch_size=1024, compress=flag).excess_risk
         for flag in (True, False)
     )
     resolved = every > DEPTH * every[0]
@@ -183,7 +180,7 @@ def test_an_average_that_starts_late_is_as_one_that_starts_early(limit):
     # By step 3,000 the iterate is stationary, so only the steps since the start matter.
     problem, since = narrow(0.3), np.array([10, 100, 1e3, 1e4, 1e6])
     early, late = (
-        hd.predict(
+        bare(
             problem.limit() if limit else problem,
             hd.SGD(0.01, average=hd.TailAverage(start)),
             steps=start + since,
@@ -199,7 +196,7 @@ def test_a_previous_iterate_serves_as_well_as_a_velocity_in_single_precision(sin
     ranks = np.arange(1.0, 3001)
     problem = hd.Problem(hd.LeastSquares(), ranks**-2, ranks**-0.1, noise_std=1e-3)
     velocity, previous = (
-        hd.predict(problem, optimiser, steps=np.logspace(0, 9, 10))
+        bare(problem, optimiser, steps=np.logspace(0, 9, 10))
         for optimiser in (hd.SGD(0.02, 0.9), own.TwoPoint(0.02, 0.9))
     )
     assert previous.status == hd.Status.ok
@@ -238,7 +235,7 @@ def test_other_losses_and_rules_match_real_runs(rule, loss):
     average = hd.Ema(0.995) if rule in ("schedule", "dog") else None
     optimiser = hd.SGD(RULES[rule], 0.3, True, 0.1, average=average)
     arguments = problem, optimiser, [0, 0.1, 1, 2.5, 5, 8]
-    curve, runs = hd.predict(*arguments), hd.simulate(*arguments, key=jax.random.key(0), runs=100)
+    curve, runs = bare(*arguments), hd.simulate(*arguments, key=jax.random.key(0), runs=100)
     assert curve.ok
     for name in CURVES:
         samples, predicted = np.asarray(getattr(runs, name)), getattr(curve, name)
@@ -263,7 +260,7 @@ def test_tables_match_real_runs(optimiser):
     targets = rows @ rng.standard_normal((30, 2)) + rng.standard_normal((400, 2))
     problem = hd.DataProblem(rows[:300], targets[:300], test=(rows[300:], targets[300:]))
     options = {"steps": [0, 10, 100, 500, 2000, 6000], "batch_size": 4}
-    curve = hd.predict(problem, optimiser, **options)
+    curve = bare(problem, optimiser, **options)
     runs = hd.simulate(problem, optimiser, key=jax.random.key(0), runs=100, **options)
     assert curve.ok
     for name in (*CURVES, "test_risk"):
@@ -275,7 +272,7 @@ def test_tables_match_real_runs(optimiser):
 @pytest.mark.brief_runs
 def test_in_the_limit_momentum_only_raises_the_step_size():
     problem, times = hd.problems.isotropic(noise_std=0.5), np.array([0.5, 3.0])
-    curve = hd.predict(problem, hd.SGD(hd.Constant(0.1), 0.9), times)
+    curve = bare(problem, hd.SGD(hd.Constant(0.1), 0.9), times)
     # At γ = 1, the squared error obeys D′ = −D + ω².
     np.testing.assert_allclose(curve.excess_risk, (0.25 + 0.75 * np.exp(-times)) / 2, rtol=1e-3)
     np.testing.assert_allclose(curve.step_size, 0.1, rtol=1e-6)
@@ -285,7 +282,7 @@ def test_in_the_limit_momentum_only_raises_the_step_size():
 @pytest.mark.brief_runs
 def test_a_uniform_average_reaches_the_statistical_limit():
     optimiser = hd.SGD(hd.Constant(0.01), average=hd.TailAverage())
-    curve = hd.predict(hd.problems.isotropic(teacher_norm=0, noise_std=0.5), optimiser, [1e6])
+    curve = bare(hd.problems.isotropic(teacher_norm=0, noise_std=0.5), optimiser, [1e6])
     assert curve.excess_risk[0] == pytest.approx(0.25 / 2e6 / (1 - 0.01 / 2), rel=2e-3)
 
 
@@ -295,7 +292,7 @@ def test_a_uniform_average_is_right_from_the_start_in_the_limit():
     # With so small a step size the noise is negligible, and the error is exp(−γt).
     decays = np.array([1e-2, 0.1, 1, 3])
     optimiser = hd.SGD(hd.Constant(1e-5), average=hd.TailAverage())
-    curve = hd.predict(hd.problems.isotropic(), optimiser, decays / 1e-5)
+    curve = bare(hd.problems.isotropic(), optimiser, decays / 1e-5)
     np.testing.assert_allclose(curve.excess_risk, (np.expm1(-decays) / decays) ** 2 / 2, rtol=1e-3)
 
 
@@ -311,13 +308,13 @@ def test_a_uniform_average_is_right_from_the_start_in_the_limit():
 )
 def test_what_has_no_limit_is_refused_on_a_continuous_spectrum(optimiser, message):
     with pytest.raises(ValueError, match=message):
-        hd.predict(hd.problems.isotropic(), optimiser, [1.0])
+        bare(hd.problems.isotropic(), optimiser, [1.0])
 
 
 @pytest.mark.parametrize("name", own.NOT_LINEAR)
 def test_an_update_that_is_not_linear_is_refused(name):
     with pytest.raises(ValueError, match="cannot be predicted"):
-        hd.predict(narrow(), own.of_gradient(own.NOT_LINEAR[name])(0.01), steps=[10])
+        bare(narrow(), own.of_gradient(own.NOT_LINEAR[name])(0.01), steps=[10])
 
 
 @pytest.mark.parametrize(
@@ -330,10 +327,10 @@ def test_an_update_that_is_not_linear_is_refused(name):
         (lambda: hd.SGD(0.1, 0.9, 1e-4), "nesterov must be"),
         (lambda: hd.SGD(0.1, average=0.99), "hd.Ema"),
         (lambda: hd.Ema(1.0), "decay must be"),
-        (lambda: hd.predict(narrow(), hd.SGD(0.1)), "either times"),
-        (lambda: hd.predict(narrow(), hd.SGD(0.1), [1.0], steps=[1]), "either times"),
-        (lambda: hd.predict(narrow(), hd.SGD(0.1), steps=[5, 1]), "steps must be sorted"),
-        (lambda: hd.predict(hd.problems.isotropic(), hd.Constant(1), steps=[1]), "has no steps"),
+        (lambda: bare(narrow(), hd.SGD(0.1)), "either times"),
+        (lambda: bare(narrow(), hd.SGD(0.1), [1.0], steps=[1]), "either times"),
+        (lambda: bare(narrow(), hd.SGD(0.1), steps=[5, 1]), "steps must be sorted"),
+        (lambda: bare(hd.problems.isotropic(), hd.Constant(1), steps=[1]), "has no steps"),
     ],
 )
 def test_bad_arguments_are_named(make, message):
@@ -345,9 +342,7 @@ def test_bad_arguments_are_named(make, message):
 @pytest.mark.brief_runs
 def test_members_of_a_batch_are_as_they_are_alone():
     problem, steps, momenta = narrow(0.1), up_to(1500), jnp.array([0.0, 0.95, 0.9999, 1.0])
-    curves = jax.vmap(lambda m: hd.predict(problem, hd.SGD(0.01, m), steps=steps, batch_size=8))(
-        momenta
-    )
+    curves = jax.vmap(lambda m: bare(problem, hd.SGD(0.01, m), steps=steps, batch_size=8))(momenta)
     for i in (0, 1):
         exact = literal.exact_excess(literal.sgd(0.01, float(momenta[i])), problem, 8, steps)
         np.testing.assert_allclose(curves.excess_risk[i], exact, rtol=3e-3)
@@ -375,9 +370,7 @@ def test_gradients_match_finite_differences(optimiser, mode):
     def score(logs, adjoint=None, rtol=None):
         fields = jax.tree.unflatten(structure, list(jnp.array(leaves) * jnp.exp(logs)))
         options = {"steps": [100, 1000, 4000], "batch_size": 8, "adjoint": adjoint, "rtol": rtol}
-        return jnp.log(
-            hd.predict(problem, eqx.combine(fields, static), **options).excess_risk
-        ).sum()
+        return jnp.log(bare(problem, eqx.combine(fields, static), **options).excess_risk).sum()
 
     zero = jnp.zeros(len(leaves))
     gradient = (

@@ -13,7 +13,7 @@ def literal_runs(problem, learning_rates, steps, runs, batch_size=1):
     """
     rng, is_table = np.random.default_rng(0), isinstance(problem, hd.DataProblem)
     if is_table:
-        rows, labels = problem.train.features, problem.train.targets[:, 0]
+        rows, labels = problem.train.features, problem.train.targets
         best, start = np.linalg.lstsq(rows, labels)[0], np.zeros(problem.d)
     else:
         lam, best, start = (

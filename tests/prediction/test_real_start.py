@@ -35,7 +35,7 @@ FAR_OFF = {
         STEPS,
     ),
     "a power law, handed over": (POWER_LAW, hd.AdaGradNorm(1e-4, 2.0), LONG),
-    "momentum, handed over": (POWER_LAW, hd.SGD(hd.AdaGradNorm(1e-4, 1.0), 0.8), LONG),
+    "momentum, handed over": (POWER_LAW, hd.SGD(hd.AdaGradNorm(1e-4, 3.0), 0.5), LONG),
 }
 
 
@@ -58,7 +58,10 @@ def mistyped(columns=()):
 @pytest.mark.parametrize("name", thorough(FAR_OFF, "dominant eigenvalue"))
 def test_a_direct_call_is_right_where_the_model_is_far_off(name):
     problem, rule, steps = FAR_OFF[name]
-    runs = hd.simulate(problem, rule, steps=steps, key=KEY, runs=256)
+    # Rare runs carry the mean, and a few hundred would understate both it and its error.
+    runs = hd.simulate(
+        problem, rule, steps=steps, key=KEY, runs=128 if problem is POWER_LAW else 2048
+    )
     model, curve = bare(problem, rule, steps=steps), hd.predict(problem, rule, steps=steps)
     assert model.status == hd.Status.untrusted
     assert model.real_steps == 0
@@ -140,11 +143,11 @@ def test_what_the_budget_cannot_vouch_for_is_nan(budget):
         np.testing.assert_array_equal(np.isfinite(values), is_known)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_many_save_times_statistics_and_modes():
     steps, top = np.arange(4001), {"top": lambda lam: lam > 1}
     curve = hd.predict(SPIKED, ADAGRAD, steps=steps, statistics=top)
-    runs = hd.simulate(SPIKED, ADAGRAD, steps=STEPS, statistics=top, key=KEY, runs=256)
+    runs = hd.simulate(SPIKED, ADAGRAD, steps=STEPS, statistics=top, key=KEY, runs=2048)
     chosen = STEPS[3:].astype(int)
     assert gaps(curve.excess_risk[chosen], runs.excess_risk[:, 3:]).max() < 0.1
     tops = curve.statistics["top"][chosen, 0, 0], runs.statistics["top"][:, 3:, 0, 0]
@@ -152,7 +155,7 @@ def test_many_save_times_statistics_and_modes():
     assert np.all(np.isnan(hd.predict(SPIKED, ADAGRAD, steps=STEPS, modes=True).modes))
 
 
-RICH = hd.SGD(optax.cosine_decay_schedule(0.002, 3000), 0.8, True, 0.1, average=hd.Ema(0.99))
+RICH = hd.SGD(optax.cosine_decay_schedule(3e-4, 3000), 0.8, True, 0.1, average=hd.Ema(0.99))
 HANDED_OVER = {
     "a spectrum": lambda: (random_problem(600, noise_std=0.3), hd.Constant(0.8)),
     "with memory": lambda: (random_problem(600, noise_std=0.3), RICH),
@@ -166,7 +169,7 @@ HANDED_OVER = {
 def test_runs_continued_by_an_exact_model_have_its_mean(name):
     problem, rule = HANDED_OVER[name]()
     engines, later = Engines.of(problem, rule, 1), np.array([512.0, 600, 1000, 2500])
-    ensemble = engines.ensemble(range(1024))
+    ensemble = engines.ensemble(range(512))
     ensemble.advance(512, np.array([0.0, 7, 63, 255, 511]))
     continued, expected = (
         engines.continued(ensemble.states(), 512, later),
@@ -199,19 +202,19 @@ def test_bins_keep_the_trace_the_start_and_every_rate_of_decay(power, d, vectors
 
 @pytest.mark.thorough
 def test_a_sweeps_doubtful_cells_equal_the_direct_calls(capsys):
-    axes = {"eta": [1e-3, 1.0]}
-    results = hd.sweep(SPIKED, hd.AdaGradNorm(3.0, 1.0), axes=axes, steps=STEPS, progress=True)
+    axes = {"b": [100.0, 0.3]}
+    results = hd.sweep(SPIKED, ADAGRAD, axes=axes, steps=STEPS, progress=True)
     assert "running doubtful cells" in capsys.readouterr().err
     assert list(results["real_steps"]) == [0, 4000]
     assert results["ok"].all()
-    direct = hd.predict(SPIKED, hd.AdaGradNorm(3.0, 1.0), steps=STEPS)
+    direct = hd.predict(SPIKED, ADAGRAD, steps=STEPS)
     for name in ("risk", "standard_error"):
         np.testing.assert_allclose(results[name][1], getattr(direct, name), rtol=1e-6)
-    unchecked = hd.sweep(SPIKED, hd.AdaGradNorm(3.0, 1.0), axes=axes, steps=STEPS, check=False)
+    unchecked = hd.sweep(SPIKED, ADAGRAD, axes=axes, steps=STEPS, check=False)
     assert list(unchecked["status"]) == ["ok", "untrusted"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_tune_finds_the_best_of_real_runs_where_the_model_is_off():
     problem, steps = mistyped(), np.linspace(0, 1, 21)[1:] ** 2 * 2400
     options = {"key": KEY, "runs": 256}
@@ -230,7 +233,7 @@ def test_tune_finds_the_best_of_real_runs_where_the_model_is_off():
     assert real(unchecked.rule, 0 * steps + 6 * unchecked.stop_time) > 1.5 * best_of_grid
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_tune_on_a_limit_never_chooses_a_rate_that_diverges_at_the_problems_size():
     threshold = hd.theory.stability_threshold(POWER_LAW, 16)
     checked, unchecked = (

@@ -58,7 +58,7 @@ def predict(
             eigenvalues, teachers and starts are never compressed.
         check: Whether to use real runs where the model is in doubt. False gives the bare model.
         budget: The most work for real runs, in random numbers drawn or the like. The default is
-            10 to 30 seconds on two cores. Values that it cannot vouch for are NaN.
+            up to about 30 seconds on two cores. Values that it cannot vouch for are NaN.
 
     Returns:
         A `Curve`. Divergence is reported in its `status`, not raised.

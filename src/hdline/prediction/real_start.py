@@ -24,7 +24,7 @@ TOLERANCE = 0.1
 _FIRST_HANDOVER = 1024
 _SCOUTS = 8
 """The runs along which the model's doubt is worked out."""
-_WANTED_ERROR, _LARGEST_ERROR = 0.04, 0.25
+_WANTED_ERROR, _LARGEST_ERROR = 0.05, 0.25
 """Relative standard errors: the one to aim for, and the one above which a mean says too little."""
 
 
@@ -72,7 +72,7 @@ def real_start(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate 
         else:
             handover, is_vouched = whole, np.ones(len(steps), bool)
 
-        totals = _Totals(wave.readings(handover, len(steps)))
+        totals = _Totals(wave.readings(handover))
         spent = handover
         for index in range(1, effort.most_waves):
             needed = np.flatnonzero(is_vouched & (totals.relative_error() > _WANTED_ERROR))
@@ -80,8 +80,8 @@ def real_start(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate 
             stop = min(handover, block * (int(steps[count - 1]) // block + 1))
             if not count or (spent := spent + stop) > affordable:
                 break
-            wave = _Wave(engines, steps, effort.wave(index), first_handover)
-            totals.add(wave.readings(stop, count))
+            wave = _Wave(engines, steps[:count], effort.wave(index), first_handover)
+            totals.add(wave.readings(stop))
         is_vouched &= ~(totals.relative_error() > _LARGEST_ERROR) & ~np.isnan(totals.mean.risk)
         return Estimate(totals.mean, totals.error, is_vouched, min(handover, last))
 
@@ -106,23 +106,24 @@ class _Wave:
             # A table's clock is added up from γ at the saves, so there are some in every octave.
             marks = 2.0 ** np.arange(end.bit_length()) - 1
             extra = probes if probes is not None and end == stop else marks[marks >= now]
-            saves = np.union1d(own, extra[extra < end])
-            readings = self._ensemble.advance(end, saves)
+            extra = extra[extra <= min(end - 1, self.steps[-1])]
+            saves = np.union1d(own, extra)
+            readings = self._ensemble.advance(end, saves, is_final=end > self.steps[-1])
             self._parts.append(_columns(readings, np.searchsorted(saves, own)))
             self.has_ended |= not np.all(np.isfinite(readings.risk))
-            at_probes = _columns(readings, np.searchsorted(saves, extra[extra < end]))
+            at_probes = _columns(readings, np.searchsorted(saves, extra))
         return at_probes
 
     def states(self) -> RunState:
         return self._ensemble.states()
 
-    def readings(self, handover: int, count: int) -> Readings:
-        """At the first `count` save steps: real before the hand-over, and then by the ODE."""
+    def readings(self, handover: int) -> Readings:
+        """At the save steps: real before the hand-over, and then by the ODE."""
         self.advance(handover)
-        parts, later = list(self._parts), self.steps[:count][self.steps[:count] >= handover]
+        parts, later = list(self._parts), self.steps[self.steps >= handover]
         if len(later):
             parts.append(self.engines.continued(self.states(), handover, later))
-        return _columns(jax.tree.map(lambda *x: np.concatenate(x, axis=1), *parts), slice(count))
+        return jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
 
 
 def _test_handover(wave: _Wave, handover: int, is_last: bool) -> np.ndarray:

@@ -17,7 +17,7 @@ _RATIO = 4 / 3
 _AT_BOTTOM, _AT_TOP = 0.04, 0.1
 """How much narrower the bins at the ends are. The bottom decides a deep decay, and the top the
 stability of a large batch."""
-_SINGLES, _EIGENSPACES = 32, 8
+_SINGLES, _EIGENSPACES = 32, 4
 """Counts are rounded up to multiples of these, so that similar problems share a program."""
 
 

@@ -33,7 +33,7 @@ class Ensemble:
     def __init__(
         self, sampler: AbstractSampler, profiles: dict[str, Array], rule: AnyRule, runs: range
     ) -> None:
-        self._plan = Plan(sampler, profiles, rule, _key(), self._stops(sampler, np.zeros(0)))
+        self._plan = Plan(sampler, profiles, rule, _key(), self._stops(sampler, np.zeros(0), False))
         widest = min(self._plan.lane_limit, _WIDEST_ON_CPU if on_cpu() else len(runs), len(runs))
         self._indices = np.reshape(runs, (-1, math.gcd(1 << widest.bit_length() - 1, len(runs))))
         self._lanes = [blank_lane(self._plan, self._indices[0])] * len(self._indices)
@@ -41,13 +41,17 @@ class Ensemble:
         self._clock, self._last = np.zeros(len(runs)), (0.0, np.zeros(len(runs)))
         self.step = 0
 
-    def advance(self, stop: int, saves: np.ndarray) -> Readings:
+    def advance(self, stop: int, saves: np.ndarray, is_final: bool = False) -> Readings:
         """Go on to the step `stop`, which ends a block. Readings have the shape (runs, saves).
 
-        They are infinite after a blow-up, and NaN for a run whose rule has lost its meaning.
+        If the stage `is_final`, the runs stop at its last save, and can then go no further.
+        Readings are infinite after a blow-up, and NaN for a run whose rule has lost its meaning.
         """
         sampler, cancelled = self._plan.sampler, threading.Event()
-        plan, length = self._plan._replace(saves=self._stops(sampler, saves)), sampler.block_length
+        plan, length = (
+            self._plan._replace(saves=self._stops(sampler, saves, is_final)),
+            sampler.block_length,
+        )
         chunk = max(int(_WORK_PER_CALL / (self._work * length)), 1)
         edges = [*range(self.step // length, stop // length, chunk), stop // length]
 
@@ -90,12 +94,13 @@ class Ensemble:
         self._last = steps[-1], values[:, -1]
 
     @staticmethod
-    def _stops(sampler: AbstractSampler, saves: np.ndarray) -> Stops:
-        """The spare ones lie beyond any run's end."""
+    def _stops(sampler: AbstractSampler, saves: np.ndarray, is_final: bool) -> Stops:
+        """The spare ones lie beyond any run's end, so that they keep it going until `is_final`."""
         blocks, offsets = divmod(saves, sampler.block_length)
         spare = 0, MOST_SAVES - len(saves)
         blocks = np.pad(blocks, spare, constant_values=np.iinfo(np.int32).max)
-        return Stops(*(jnp.asarray(x.astype(np.int32)) for x in (blocks, np.pad(offsets, spare))))
+        offsets = np.pad(offsets, spare, constant_values=-1 if is_final else 0)
+        return Stops(*(jnp.asarray(x.astype(np.int32)) for x in (blocks, offsets)))
 
 
 def _key() -> Array:

@@ -54,7 +54,9 @@ class GaussianSampler(AbstractSampler):
         return sum(rows * columns for rows, columns in self._shapes)
 
     def work_per_step(self, optimiser: AbstractOptimiser) -> float:
-        return self.draws_per_step + self.unscaled.error.size * len(anchor_of(optimiser)) ** 2 / 4
+        """A χ² draw is by rejection, and costs as much as many normal ones."""
+        draws = self.draws_per_step + 20 * self.hidden.size
+        return draws + self.unscaled.error.size * len(anchor_of(optimiser)) ** 2 / 4
 
     def draw_block(self, key: PRNGKeyArray) -> Draws:
         keys, length = jax.random.split(key, 3), self.block_length

@@ -13,7 +13,10 @@ from hdline.sgd.trainer import Learner, Trainer
 
 
 class Stops(NamedTuple):
-    """The step of each save, as a block and an offset, so that the count can pass 2³²."""
+    """The step of each save, as a block and an offset, so that the count can pass 2³².
+
+    A run stops after its last save. A negative offset marks spare room, which is no save.
+    """
 
     blocks: Int[Array, " times"]
     offsets: Int[Array, " times"]
@@ -75,7 +78,8 @@ def advance(
 
         start = (run, next_save, jnp.zeros((), jnp.int32))
         run, next_save, reached = jax.lax.while_loop(is_due, save, start)
-        end = jnp.where(next_save < count, jnp.int32(length), reached)
+        goes_on = (next_save < count) & (saves.offsets[next_save] >= 0)
+        end = jnp.where(goes_on, jnp.int32(length), reached)
         return run._replace(learner=steps(run.learner, reached, end)), next_save
 
     next_save = jnp.searchsorted(saves.blocks, first)

@@ -61,7 +61,9 @@ def nodes_of(
 
     binned = test = None
     if moments is not None:
-        binned = moments._replace(forcing=means(moments.forcing), shared=means(moments.shared), own=means(moments.own)).as_spline()
+        binned = moments._replace(
+            forcing=means(moments.forcing), shared=means(moments.shared), own=means(moments.own)
+        ).as_spline()
     if held_out is not None:
         initial, slope, curvature = held_out
         slope = -totals(np.sum(slope * error, axis=1))
