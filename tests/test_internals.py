@@ -28,6 +28,15 @@ def test_a_traced_program_can_be_walked_and_run():
     assert value == pytest.approx(np.sin(np.sin(1)))
 
 
+def test_an_unused_input_and_a_linear_function_are_told_apart():
+    one = jnp.ones(())
+    assert internals.uses_input(lambda x: x, one)
+    assert not internals.uses_input(lambda _: jnp.sin(one), one)
+    assert internals.is_linear(lambda x: 3 * x - x / 2, one)
+    for function in (jnp.sqrt, jnp.square, lambda x: jnp.minimum(x, 2), lambda x: x * x):
+        assert not internals.is_linear(function, one)
+
+
 def test_a_search_shows_as_a_comparison_or_as_itself():
     with jax.disable_jit():
         traced = jax.make_jaxpr(lambda t: jnp.searchsorted(jnp.arange(3.0), t))(1.5)

@@ -60,7 +60,7 @@ def test_a_direct_call_is_right_where_the_model_is_far_off(name):
     problem, rule, steps = FAR_OFF[name]
     # Rare runs carry the mean, and a few hundred would understate both it and its error.
     runs = hd.simulate(
-        problem, rule, steps=steps, key=KEY, runs=128 if problem is POWER_LAW else 2048
+        problem, rule, steps=steps, key=KEY, runs=256 if problem is POWER_LAW else 2048
     )
     model, curve = bare(problem, rule, steps=steps), hd.predict(problem, rule, steps=steps)
     assert model.status == hd.Status.untrusted
@@ -131,7 +131,7 @@ def test_under_jit_the_model_is_bare_and_says_so():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("budget", [1.0, 1e7])
+@pytest.mark.parametrize("budget", [1.0, 3e7])
 def test_what_the_budget_cannot_vouch_for_is_nan(budget):
     problem, rule, _ = FAR_OFF["line search on an outlier"]
     curve = hd.predict(problem, rule, steps=STEPS, budget=budget)
@@ -148,9 +148,9 @@ def test_many_save_times_statistics_and_modes():
     steps, top = np.arange(4001), {"top": lambda lam: lam > 1}
     curve = hd.predict(SPIKED, ADAGRAD, steps=steps, statistics=top)
     runs = hd.simulate(SPIKED, ADAGRAD, steps=STEPS, statistics=top, key=KEY, runs=2048)
-    chosen = STEPS[3:].astype(int)
-    assert gaps(curve.excess_risk[chosen], runs.excess_risk[:, 3:]).max() < 0.1
-    tops = curve.statistics["top"][chosen, 0, 0], runs.statistics["top"][:, 3:, 0, 0]
+    chosen = STEPS.astype(int)
+    assert gaps(curve.excess_risk[chosen], runs.excess_risk).max() < 0.1
+    tops = curve.statistics["top"][chosen[1:], 0, 0], runs.statistics["top"][:, 1:, 0, 0]
     assert gaps(*tops).max() < 0.1
     assert np.all(np.isnan(hd.predict(SPIKED, ADAGRAD, steps=STEPS, modes=True).modes))
 

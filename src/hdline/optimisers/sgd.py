@@ -13,8 +13,8 @@ from hdline.optimisers.base import AbstractOptimiser, AnyRule, Buffers
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import (
     NON_NEGATIVE,
-    OFF,
     POSITIVE,
+    Off,
     Parameter,
     as_floats,
     check,
@@ -27,8 +27,8 @@ from hdline.support.numerics import Scalar, is_traced
 
 def _as_clip(value: object) -> Array | float:
     """None is the way to say no clipping. A zero would stop all training."""
-    if value is None or type(value) is type(OFF):
-        return OFF
+    if value is None or isinstance(value, Off):
+        return Off()
     check("clip", value, POSITIVE)
     return as_floats(value, "clip")
 

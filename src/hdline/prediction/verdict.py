@@ -17,8 +17,7 @@ _CLOSE = 0.03
 
 def estimate_at(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate | None:
     """A real start for any sorted steps. Of very many, most are interpolated."""
-    distinct = np.union1d(0, steps)
-    chosen = distinct[np.unique(np.linspace(0, len(distinct) - 1, MOST_STEPS).round()).astype(int)]
+    chosen = _thinned(np.union1d(0, steps))
     if (estimate := real_start(engines, chosen, effort)) is None:
         return None
     after = np.searchsorted(chosen, steps)
@@ -27,15 +26,27 @@ def estimate_at(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate
     share = (steps[between] - chosen[before]) / np.diff(chosen)[before]
 
     def spread(values: np.ndarray) -> np.ndarray:
+        """Geometrically where it can be, since risks fall exponentially."""
         result = values[after]
-        with np.errstate(invalid="ignore"):
-            result[between] = (values[before].T * (1 - share) + result[between].T * share).T
+        low, high = values[before].T, result[between].T
+        with np.errstate(all="ignore"):
+            geometric, linear = low * (high / low) ** share, low + (high - low) * share
+        result[between] = np.where((low > 0) & (high > 0), geometric, linear).T
         return result
 
     is_vouched = estimate.is_vouched[after]
     is_vouched[between] &= estimate.is_vouched[before]
     mean, error = jax.tree.map(spread, estimate[:2])
     return Estimate(mean, error, is_vouched, estimate.real_steps)
+
+
+def _thinned(steps: np.ndarray) -> np.ndarray:
+    """At most `MOST_STEPS`: half spread evenly, and half geometrically for the quick start."""
+    if len(steps) <= MOST_STEPS:
+        return steps
+    even = np.linspace(0, len(steps) - 1, MOST_STEPS // 2).round().astype(int)
+    early = np.searchsorted(steps, np.geomspace(steps[1], steps[-1], MOST_STEPS // 2))
+    return steps[np.union1d(even, np.minimum(early, len(steps) - 1))]
 
 
 def checked(model: Readings, t: Any, save_steps: Any, engines: Engines, budget: float) -> Curve:
@@ -71,7 +82,8 @@ def _confirms(estimate: Estimate, model: Readings) -> bool:
         if (values := getattr(model, name)) is None:
             continue
         mean, error = getattr(estimate.mean, name), getattr(estimate.error, name)
-        allowed = np.clip(3 * error, _CLOSE * mean, TOLERANCE * mean)
+        # Among hundreds of values, some would be three standard errors off by chance.
+        allowed = np.clip(4 * error, _CLOSE * mean, TOLERANCE * mean)
         with np.errstate(invalid="ignore"):
             if not np.all((np.abs(values - mean) <= allowed)[matters]):
                 return False

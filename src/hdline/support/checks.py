@@ -155,16 +155,18 @@ def parameter(
     return eqx.field(metadata=metadata, **options)
 
 
-class _Off(float):
-    """A zero that is no leaf of a pytree, so that `jit` and `vmap` leave it a known zero."""
+class Off(float):
+    """A zero that is no leaf of a pytree, so that `jit` and `vmap` leave it a known zero.
+
+    Each field has one of its own, since `eqx.tree_at` tells fields apart by identity.
+    """
 
 
-OFF = _Off()
-jax.tree_util.register_pytree_node(_Off, lambda _: ((), None), lambda *_: OFF)
+jax.tree_util.register_pytree_node(Off, lambda _: ((), None), lambda *_: Off())
 
 
 def _off_or_floats(value: Any) -> Array | float:
-    return OFF if is_off(value) else as_floats(value)
+    return Off() if is_off(value) else as_floats(value)
 
 
 def is_off(value: Parameter) -> bool:
