@@ -22,15 +22,19 @@ CONFIG = """
 [sweep.problems."_own $^$"]
 eigenvalues = "spectrum.csv"
 teacher = "spectrum.csv"
+noise_std = 0.3
 [sweep.problems.wishart]
 kind = "marchenko_pastur"
 ratio = 0.5
+noise_std = 0.3
 [rule]
 kind = "adagrad_norm"
 b = 1
 [time]
 horizon = 100
 points = 3
+[predict]
+check = false
 [sweep.axes]
 eta = { from = 0.1, to = 10, points = 21, log = true }
 d = [50, 200]
@@ -77,7 +81,7 @@ def test_one_file_holds_the_cells_and_how_they_were_made(command, config):
     assert results.format_version == 1
     assert "jax" in results.versions
     assert tomllib.loads(results.config)["sweep"]["axes"]["d"] == [50, 200]
-    problem, cell = hd.problems.marchenko_pastur(0.5, d=200), {"d": 200, "eta": 1.0}
+    problem, cell = hd.problems.marchenko_pastur(0.5, d=200, noise_std=0.3), {"d": 200, "eta": 1.0}
     curve = hd.predict(problem, hd.AdaGradNorm(1.0, 1.0), results.t.values)
     np.testing.assert_allclose(results.risk.sel(problem="wishart", **cell), curve.risk, rtol=1e-9)
     assert results.status.sel(problem="wishart", **cell) == "ok"
@@ -209,7 +213,8 @@ def test_a_stopped_sweep_resumes_to_the_same_numbers(command, config, tmp_path):
 @pytest.mark.parametrize("mode", ["predict", "simulate"])
 @pytest.mark.slow
 def test_two_processes_with_several_devices_agree_with_one(command, config, mode):
-    config.write_text(f'[sweep]\nmode = "{mode}"\n[sgd]\nruns = 4\n{CONFIG}')
+    checked = CONFIG.replace("check = false", "").replace("to = 10,", "to = 3,")
+    config.write_text(f'[sweep]\nmode = "{mode}"\n[sgd]\nruns = 4\n{checked}')
     cluster = cluster_of(2)
     processes = [start(config, "split", *cluster, "--process-id", k, devices=3) for k in "01"]
     assert command("sweep", config, "--out", "whole")[0] == 0

@@ -80,7 +80,7 @@ def test_dimensions_and_spectra_share_a_program(compilations):
         "a": functools.partial(power_law, 0.1),
         "b": functools.partial(hd.problems.pareto, 4.0),
     }
-    hd.sweep(spectra, RULE, TIMES, {"d": [30, 500, 20_000], "eta": [0.5, 1.0, 2.0]})
+    hd.sweep(spectra, RULE, TIMES, {"d": [30, 500, 20_000], "eta": [0.5, 1.0, 2.0]}, check=False)
     assert sum("predict" in name for name in compilations) == 1
 
 

@@ -89,6 +89,8 @@ def _with_rule(config: Config, best: Tuned) -> dict[str, Any]:
     """The config with the tuned rule in it, for `hdline run`."""
     tables = {name: table for name, table in config.record().items() if name != "tune"}
     for name, value, _ in parameters(best.rule):
+        if is_off(value):
+            continue
         *path, last = name.split(".")
         table = tables["rule"]
         for key in path:
