@@ -36,13 +36,13 @@ class Result(NamedTuple):
     """The time of the default call, over that of the bare one."""
 
 
-def compare(case, runs=512):
+def compare(case):
     _, problem, rule, times, batch_size = case
 
     def predict(check):
         return hd.predict(problem, rule, times, batch_size=batch_size, check=check)
 
-    bare, curve, samples = predict(False), predict(True), real_runs(case, runs)
+    bare, curve, samples = predict(False), predict(True), real_runs(case)
     is_doubted, is_known = bool(bare.status == hd.Status.untrusted), ~np.isnan(curve.excess_risk)
     solves = 1.0
     if is_doubted:
@@ -97,7 +97,7 @@ def draw_map(path):
     axes, worst, with_nan = hd.plot.panels(3, 2), 0.0, 0
     for ax, (title, (label, rows, build)) in zip(axes, PANELS.items(), strict=True):
         results = [
-            [compare(Case((), *build(d, x), TIMES, 1), 1024) for d in DIMENSIONS] for x in rows
+            [compare(Case(("map",), *build(d, x), TIMES, 1)) for d in DIMENSIONS] for x in rows
         ]
         bare = np.array([[result.bare_error for result in row] for row in results])
         options = {"cmap": "YlOrRd", "norm": LogNorm(0.01, 30), "origin": "lower", "aspect": "auto"}
@@ -127,11 +127,11 @@ def summarise(results):
     print(f"A real start took {np.median(solves[is_doubted]):.0f} bare solves in the median.")
 
 
-def score(seed=1):
+def score(seed=2):
     results = []
     for case in cases(int(seed), each=5):
         with contextlib.suppress(ValueError):  # The rule has no meaning on this problem.
-            results.append(compare(case, 128 if case.kind[0] == "power law" else 512))
+            results.append(compare(case))
     summarise(results)
 
 

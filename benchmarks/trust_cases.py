@@ -139,10 +139,10 @@ def cases(seed, each, kinds=KINDS):
         jax.clear_caches()
 
 
-def real_runs(case, runs=512):
+def real_runs(case):
     """The excess risks of independent runs, on every coordinate or row."""
-    _, problem, rule, times, batch_size = case
-    key = jax.random.key(1)
+    (family, *_), problem, rule, times, batch_size = case
+    key, runs = jax.random.key(1), {"power law": 128, "map": 1024}.get(family, 512)
     real = hd.simulate(problem, rule, times, key=key, runs=runs, batch_size=batch_size)
     return np.asarray(real.excess_risk)[np.asarray(real.status != hd.Status.invalid)]
 

@@ -101,6 +101,19 @@ def test_a_model_that_is_not_in_doubt_makes_no_runs(problem):
     np.testing.assert_array_equal(curve.standard_error, 0)
 
 
+@pytest.mark.thorough
+def test_a_top_mode_past_its_own_threshold_is_doubted():
+    # The effective rank is over 100, but the one unstable mode soon carries the whole gradient.
+    problem = hd.problems.two_level(400, high=20, low=1, fraction=1 / 400, noise_std=0.4)
+    arguments, options = (problem, hd.AdaGradNorm(1.0, 2.2)), {"steps": range(16), "batch_size": 32}
+    runs, model = (
+        hd.simulate(*arguments, key=KEY, runs=2048, **options),
+        bare(*arguments, **options),
+    )
+    assert gaps(model.excess_risk, runs.excess_risk).max() > 0.1
+    assert model.status == hd.Status.untrusted
+
+
 def test_the_doubt_does_not_depend_on_the_save_times():
     model = bare(SPIKED, ADAGRAD, steps=0 * STEPS + 1e7)
     assert model.status == hd.Status.untrusted

@@ -6,7 +6,7 @@ from scipy.integrate import solve_ivp
 
 import hdline as hd
 from hdline import schedules
-from tests.helpers import DEPTH, IS_DOUBLE, random_problem, standard_error
+from tests.helpers import DEPTH, IS_DOUBLE, bare, random_problem, standard_error
 
 SLOW = pytest.mark.slow
 NOISY = hd.problems.isotropic(noise_std=0.5)
@@ -44,13 +44,13 @@ def test_adagrad_beats_a_grid_from_starts_far_off(name, points):
         pytest.skip("the best final risk is below float32's floor")
 
     def final(rule):
-        return hd.predict(problem, rule, [horizon], batch_size=batch).excess_risk[0]
+        return bare(problem, rule, [horizon], batch_size=batch).excess_risk[0]
 
     axes = grid_around(problem, points)
-    grid = hd.sweep(problem, hd.AdaGradNorm(1, 1), [horizon], axes, batch_size=batch)
+    grid = hd.sweep(problem, hd.AdaGradNorm(1, 1), [horizon], axes, batch_size=batch, check=False)
     best_on_grid = float(grid.excess_risk.min())
     for start in (hd.AdaGradNorm(1e-3, 1e3), hd.AdaGradNorm(1e3, 1e-3)):
-        tuned = hd.tune(problem, start, horizon, batch_size=batch)
+        tuned = hd.tune(problem, start, horizon, batch_size=batch, check=False)
         assert final(tuned.rule) <= 1.001 * best_on_grid
         assert tuned.value == pytest.approx(np.log(float(final(tuned.rule))))
         assert tuned.converged
@@ -82,7 +82,8 @@ def test_real_sgd_with_the_tuned_rule_is_as_good_as_with_a_grid_of_real_runs(nam
 def test_finite_d_avoids_the_unstable_rate_that_the_limit_picks():
     problem = hd.Problem(hd.LeastSquares(), RANKS**-1.5, 1 / RANKS**0.25)
     threshold = hd.theory.stability_threshold(problem)
-    in_limit, finite = (hd.tune(p, hd.Constant(1e9), 50.0) for p in (problem.limit(), problem))
+    in_limit = hd.tune(problem.limit(), hd.Constant(1e9), 50.0, check=False)
+    finite = hd.tune(problem, hd.Constant(1e9), 50.0)
     assert finite.rule.step_size < threshold < in_limit.rule.step_size
 
 
@@ -102,7 +103,7 @@ def test_the_answer_does_not_depend_on_units(x64):
         base = HARD["power law"][0]
         lam, teacher, start = map(np.asarray, (base.eigenvalues, base.teacher, base.start))
         arrays = k * lam, x * teacher, x * start, 0.5 * k**0.5 * x
-        best = hd.tune(hd.Problem(base.loss, *arrays), hd.AdaGradNorm(1.0, 1.0), 30.0)
+        best = hd.tune(hd.Problem(base.loss, *arrays), hd.AdaGradNorm(1.0, 1.0), 30.0, check=False)
         return (
             np.exp(best.value) / (k * x**2),
             float(best.rule.eta) / x,

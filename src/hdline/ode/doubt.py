@@ -26,6 +26,8 @@ WEIGHTS = (10.0, 20.0, 3.2)
 """On the three `causes`, so that a sum above 1 is doubt. `benchmarks/doubt.py` fits them."""
 PROBES = 20
 _NUDGE = 0.01
+_HIGH_POWER = 8
+"""K to this power sees only the top of the spectrum."""
 
 
 def deepest_fall() -> float:
@@ -148,9 +150,10 @@ def _local(system: System, summary: Summary, step: Scalar) -> _Local:
     if not source.loss.residual_only:
         # The model takes the spread of the overlap with X* for an error across X*.
         of_loss += of_excess[own][0] * variances[0] / 4
-    of_batch = _variance_of_batch(source)
+    of_directions = _variance_of_directions(source, paces[0] * jnp.abs(alphas[0]))
+    of_batch = _variance_of_example(source) / source.batch_size + of_directions
     is_modelled = system.sway.needs_average and _has_chi_squared_batches(system)
-    unmodelled = 2 / effective_rank(source, 1) if is_modelled else of_batch
+    unmodelled = of_directions if is_modelled else of_batch
     return _Local(
         levels[0],
         jnp.abs(of_gains[1]) * root(of_batch),
@@ -161,12 +164,21 @@ def _local(system: System, summary: Summary, step: Scalar) -> _Local:
     )
 
 
-def _variance_of_batch(source: AbstractSource) -> Scalar:
-    """That of ‖g‖² over its mean: from its examples' slopes, and from its few directions."""
-    of_directions = 2 / effective_rank(source, 1)
+def _variance_of_directions(source: AbstractSource, pace: Scalar) -> Scalar:
+    """That of ‖g‖² over its mean, from the few directions that carry it.
+
+    As γ nears the threshold of the top modes, they grow until they carry all of it.
+    """
+    top = jnp.max(source.modes.eigenvalues) * source.eigenvalue_unit
+    share = jnp.minimum(pace * top * (source.batch_size + 1) / (2 * source.dimension), 1)
+    usual, of_top = (2 / effective_rank(source, power) for power in (1, _HIGH_POWER))
+    return usual + share**_HIGH_POWER * (of_top - usual)
+
+
+def _variance_of_example(source: AbstractSource) -> Scalar:
+    """That of one example's ‖g‖² over its mean, from its slope and its norm."""
     moments = source.moments if isinstance(source, TableSource) else None
-    of_example = 2 + 2 * of_directions if moments is None else moments.unevenness
-    return of_example / source.batch_size + of_directions
+    return 2 + 4 / effective_rank(source, 1) if moments is None else moments.unevenness
 
 
 def _has_chi_squared_batches(system: System) -> bool:

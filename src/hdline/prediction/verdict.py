@@ -11,7 +11,7 @@ from hdline.prediction.real_start import MOST_STEPS, TOLERANCE, Effort, Estimate
 from hdline.results import Curve, Readings, Status
 from hdline.support.checks import as_argument
 
-_CLOSE = 0.03
+CLOSE = 0.03
 """A gap this small confirms the model, however precise the runs are."""
 
 
@@ -83,7 +83,7 @@ def _confirms(estimate: Estimate, model: Readings) -> bool:
             continue
         mean, error = getattr(estimate.mean, name), getattr(estimate.error, name)
         # Among hundreds of values, some would be three standard errors off by chance.
-        allowed = np.clip(4 * error, _CLOSE * mean, TOLERANCE * mean)
+        allowed = np.clip(4 * error, CLOSE * mean, TOLERANCE * mean)
         with np.errstate(invalid="ignore"):
             if not np.all((np.abs(values - mean) <= allowed)[matters]):
                 return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy.optimize import Bounds, minimize
@@ -10,8 +11,8 @@ from scipy.optimize import Bounds, minimize
 from hdline.optimisers import AnyRule, as_optimiser
 from hdline.prediction.engines import Engines
 from hdline.prediction.predict import is_in_doubt, predict
-from hdline.prediction.real_start import BUDGET, Effort
-from hdline.prediction.verdict import checked, estimate_at
+from hdline.prediction.real_start import BUDGET, TOLERANCE, Effort
+from hdline.prediction.verdict import CLOSE, checked, estimate_at
 from hdline.problems import AnyProblem, DataProblem
 from hdline.results import Curve, Status, steps_at
 from hdline.tuning.landscape import Landscape
@@ -30,7 +31,7 @@ class Checked(NamedTuple):
     curves: list[Curve]
     """At the objective's times."""
     is_off: bool
-    """Whether real runs took the model's place in any of them."""
+    """Whether the model is too far from any of them to be trusted with the search."""
     highest_step_sizes: list[float]
 
 
@@ -60,7 +61,7 @@ class RealLandscape:
             if check and is_in_doubt(bare):
                 engines = Engines.of(problem, rule, self._batch_size)
                 curve = checked(bare.readings, bare.t, bare.steps, engines, BUDGET)
-                is_off |= not np.array_equal(curve.risk, bare.risk)
+                is_off |= _is_off(bare, curve)
             curves.append(curve.at(np.argsort(order)[_EARLY_TIMES:]))
             highest.append(float(np.max(np.asarray(bare.step_size))))
         return Checked(curves, is_off, highest)
@@ -92,6 +93,13 @@ class RealLandscape:
         if estimate is None:
             return predict(problem, rule, times, batch_size=self._batch_size, check=False)
         return Curve.of(engines.model.source, times, steps, estimate.mean, Status.ok)
+
+
+def _is_off(bare: Curve, real: Curve) -> bool:
+    """The last time is held to more, since most objectives are read there."""
+    allowed = np.append(np.full(len(real.t) - 1, TOLERANCE), CLOSE)
+    model, runs = (np.array(jax.tree.leaves([c.excess_risk, c.test_risk])) for c in (bare, real))
+    return not np.all(np.isclose(model, runs, rtol=allowed, atol=0))
 
 
 def refined(real: RealLandscape, space: Space, starts: np.ndarray) -> np.ndarray:
