@@ -78,12 +78,13 @@ class GaussianSampler(AbstractSampler):
         else:
             # The slopes see only each example's components in the plane of the error and the
             # teacher. Given those, the rest of the gradient is a single Gaussian vector.
-            seen = scale[:drawn] * error, scale[:drawn] * self.unscaled.teacher[:drawn]
+            seen = [scale[:drawn] * v for v in (error, self.unscaled.teacher[:drawn])]
+            seen = seen[: self._seen_directions]
             plane, in_plane = _orthonormal(*seen), sample.per_example[2:].astype(float)
-            errors, targets = (
+            errors, *targets = (
                 jnp.sum(jnp.sum(plane * v, axis=1)[:, None] * in_plane, axis=0) for v in seen
             )
-            arguments = self._loss_arguments(errors, targets, sample)
+            arguments = self._loss_arguments(errors, sum(targets, jnp.zeros_like(errors)), sample)
             slopes = loss.slope(*arguments)
             rest = jnp.sqrt(jnp.sum(slopes**2)) * sample.directions[0].astype(float)
             along = jnp.sum(in_plane * slopes, axis=1) - jnp.sum(plane * rest, axis=1)
@@ -124,19 +125,26 @@ class GaussianSampler(AbstractSampler):
         return self.batch_size <= _LARGEST_LITERAL_BATCH
 
     @property
+    def _seen_directions(self) -> int:
+        """That of the error, and that of the teacher if the loss needs it."""
+        return 1 if self.source.loss.residual_only else 2
+
+    @property
     def _drawn(self) -> int:
         """The coordinates that take an ordinary normal draw: all but the spare ones."""
         return self.unscaled.error.size - self.hidden.size
 
     @property
     def _shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        rows, kinds = (self.batch_size, 2) if self._is_literal else (1, 4)
+        rows, kinds = (self.batch_size, 2) if self._is_literal else (1, 2 + self._seen_directions)
         return (rows, self._drawn), (kinds, self.batch_size)
 
 
-def _orthonormal(u: Array, v: Array) -> Float[Array, "2 coordinates"]:
+def _orthonormal(u: Array, v: Array | None = None) -> Float[Array, "rows coordinates"]:
     """Rows that span u and v. A row is zero where they span less than a plane."""
     first = ratio(u, jnp.linalg.norm(u))
+    if v is None:
+        return first[None]
     across = v - first * jnp.sum(first * v)
     across -= first * jnp.sum(first * across)
     length = jnp.linalg.norm(across)

@@ -54,33 +54,38 @@ def advance(
     length, count = trainer.sampler.block_length, len(saves.blocks)
 
     def run_block(block: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
-        run, next_save = carry
         samples = trainer.sampler.draw_block(jax.random.fold_in(key, block))
-
         before = block.astype(float) * length
 
-        def steps(learner: Learner, first: Array, stop: Array) -> Learner:
-            return take_steps(trainer, learner, samples, before, first, stop, by_gram)
+        def is_due(i: Array) -> Array:
+            return (i < count) & (saves.blocks[i] == block)
 
-        def is_due(carry: tuple[Run, Array, Array]) -> Array:
-            return (carry[1] < count) & (saves.blocks[carry[1]] == block)
+        def goes_on(carry: tuple[Run, Array, Array]) -> Array:
+            _, i, reached = carry
+            return (i < count) & (saves.offsets[i] >= 0) & (reached < length)
 
-        def save(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
-            run, i, reached = carry
+        def save(carry: tuple[Run, Array]) -> tuple[Run, Array]:
+            (learner, readings, blown_up), i = carry
             offset = saves.offsets[i]
-            learner = steps(run.learner, reached, offset)
             # The next step may never be taken, but its step size is reported.
             reading, valid = trainer.read(learner, before + offset, sample_at(samples, offset))
             learner = learner._replace(rule_state=learner.rule_state._replace(valid=valid))
-            readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), run.readings, reading)
-            blown_up = run.blown_up.at[i].set(trainer.has_blown_up(learner))
-            return Run(learner, readings, blown_up), i + 1, offset
+            readings = jax.tree.map(lambda saved, new: saved.at[i].set(new), readings, reading)
+            return Run(learner, readings, blown_up.at[i].set(trainer.has_blown_up(learner))), i + 1
 
-        start = (run, next_save, jnp.zeros((), jnp.int32))
-        run, next_save, reached = jax.lax.while_loop(is_due, save, start)
-        goes_on = (next_save < count) & (saves.offsets[next_save] >= 0)
-        end = jnp.where(goes_on, jnp.int32(length), reached)
-        return run._replace(learner=steps(run.learner, reached, end)), next_save
+        def leg(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
+            """Go to the next save, or else to the block's end."""
+            run, i, reached = carry
+            end = jnp.where(is_due(i), saves.offsets[i], length)
+            learner = take_steps(trainer, run.learner, samples, before, reached, end, by_gram)
+            run, i = jax.lax.while_loop(
+                lambda now: is_due(now[1]) & (saves.offsets[now[1]] == end),
+                save,
+                (run._replace(learner=learner), i),
+            )
+            return run, i, end
+
+        return jax.lax.while_loop(goes_on, leg, (*carry, jnp.zeros((), jnp.int32)))[:2]
 
     next_save = jnp.searchsorted(saves.blocks, first)
     return jax.lax.fori_loop(first, stop, run_block, (run, next_save))[0]

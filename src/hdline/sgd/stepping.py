@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from hdline.support.numerics import Scalar, dot
 _Carry = TypeVar("_Carry")
 
 _GRAM_ON_CPU, _GRAM_ON_ACCELERATOR = 16, 256
-_UNROLLED = 8
+_GROUP, _GROUP_BY_GRAM = 4, 16
+"""The steps that an accelerator takes before it asks the host whether to go on."""
 
 
 def sample_at(samples: Sample, offset: Array | int) -> Sample:
@@ -41,16 +42,16 @@ def take_steps(
     """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`.
 
     `by_gram` asks for matrix products, which pay when many settings share the samples, and on an
-    accelerator. They serve plain SGD, with a rule that reads nothing of the position or batch.
+    accelerator. They serve a linear update, with a rule that reads nothing of the position or batch.
     """
     sampler, optimiser = trainer.sampler, trainer.optimiser
-    by_gram = by_gram and sampler.has_examples and optimiser.is_plain
+    by_gram = by_gram and sampler.has_examples and optimiser.is_known_linear
     if not by_gram or any(read_by(optimiser.rule, sampler.source)):
 
         def step(k: Array, learner: Learner) -> Learner:
             return trainer.step(learner, steps_before + k.astype(float), sample_at(samples, k))
 
-        return _loop(first, stop, step, learner)
+        return _loop(first, stop, step, learner, _GROUP)
 
     fitting = (_GRAM_ON_CPU if on_cpu() else _GRAM_ON_ACCELERATOR) // sampler.batch_size
     length = min(1 << max(fitting.bit_length() - 1, 0), sampler.block_length)
@@ -64,60 +65,86 @@ def take_steps(
     return jax.lax.fori_loop(first // length, -(-stop // length), stretch, learner)
 
 
+class _Stretch(NamedTuple):
+    """What stands for the learner within a stretch. Each list has an entry for each vector."""
+
+    outputs: list[Array]
+    """Its inner products with the examples."""
+    amounts: list[Array]
+    """How much it has gained of each example."""
+    shares: list[Array]
+    """How much it has gained of each vector's value at the start of the stretch."""
+    rule_state: RuleState
+
+
 def _by_gram(
     trainer: Trainer, learner: Learner, samples: Sample, before: Scalar, first: Array, stop: Array
 ) -> Learner:
     """Each step moves along its examples, so their Gram matrix says how it changes later outputs.
 
-    The position is then read once and written once for all the steps. In between, the update
-    acts on the examples' outputs, and on the amount of each example that the position has gained.
+    The vectors are then read once and written once for all the steps. In between, the update acts
+    on a few numbers that stand for them, which is the same since it is linear.
     """
     sampler, batch = trainer.sampler, trainer.sampler.batch_size
     examples = sampler.examples(samples)
     examples = examples.reshape(size := len(examples) * batch, -1)
     gram = dot(examples, examples.T).astype(float)
 
-    def step(k: Array, carry: tuple[Array, Array, RuleState]) -> tuple[Array, Array, RuleState]:
-        (outputs, amounts, rule_state), count = carry, before + k.astype(float)
+    def outputs_of(vectors: list[Array]) -> list[Array]:
+        return [dot(v.astype(examples.dtype), examples.T).astype(float) for v in vectors]
+
+    vectors, at_origins = learner.vectors.value, outputs_of(trainer.origins)
+    # Plain SGD moves along its examples alone.
+    starts = [] if trainer.optimiser.is_plain else _added(trainer.origins, vectors)
+    units = list(jnp.eye(len(vectors), len(starts)))
+
+    def step(k: Array, now: _Stretch) -> _Stretch:
+        count = before + k.astype(float)
         own = functools.partial(
             jax.lax.dynamic_slice_in_dim, start_index=k * batch, slice_size=batch
         )
-        slopes = sampler.slopes(own(outputs, axis=-1), sample_at(samples, k))
+        slopes = sampler.slopes(own(now.outputs[0], axis=-1), sample_at(samples, k))
         pulls = jnp.sum(slopes[..., None] * own(gram), axis=-2)
-        now = learner._replace(rule_state=rule_state)
+        ruled = learner._replace(rule_state=now.rule_state)
         seen = sampler.batch_of(jnp.sum(own(pulls, axis=-1) * slopes), any_batch().loss)
-        decision, rule_state = trainer.adapt(now, trainer.observe(now, count), seen)
+        decision, rule_state = trainer.adapt(ruled, trainer.observe(ruled, count), seen)
 
-        def updated(x: Array, gradient: Array) -> Array:
-            return x + trainer.changes([x], gradient, decision, count)[0]
+        def updated(parts: list[Array], values: list[Array], gradient: Array) -> list[Array]:
+            return _added(parts, trainer.changes(values, gradient, decision, count))
 
         gained = jnp.where(jnp.arange(size) // batch == k, jnp.tile(slopes, size // batch), 0)
-        return updated(outputs, pulls), updated(amounts, gained), rule_state
+        return _Stretch(
+            updated(now.outputs, _added(at_origins, now.outputs), pulls),
+            updated(now.amounts, now.amounts, gained),
+            updated(now.shares, _added(units, now.shares), jnp.zeros(len(starts))),
+            rule_state,
+        )
 
-    outputs = dot(learner.position.astype(examples.dtype), examples.T).astype(float)
-    carry = outputs, jnp.zeros_like(outputs), learner.rule_state
-    _, amounts, rule_state = (
-        _loop(first, stop, step, carry)
-        if on_cpu()
-        else _unrolled(first, stop, step, carry, size // batch)
-    )
-    change = dot(amounts.astype(examples.dtype), examples).astype(float)
-    return Learner(learner.vectors.add([change]), rule_state)
+    outputs = outputs_of(vectors)
+    start = _Stretch(outputs, *jax.tree.map(jnp.zeros_like, (outputs, units)), learner.rule_state)
+    end = _loop(first, stop, step, start, _GROUP_BY_GRAM)
+    changes = [
+        sum(map(jnp.multiply, shares, starts), dot(amounts.astype(examples.dtype), examples))
+        for amounts, shares in zip(end.amounts, end.shares, strict=True)
+    ]
+    return Learner(learner.vectors.add(changes), end.rule_state)
+
+
+def _added(first: list[Array], second: list[Array]) -> list[Array]:
+    return jax.tree.map(jnp.add, first, second)
 
 
 def _loop(
-    first: Array, stop: Array, step: Callable[[Array, _Carry], _Carry], carry: _Carry
+    first: Array, stop: Array, step: Callable[[Array, _Carry], _Carry], carry: _Carry, group: int
 ) -> _Carry:
-    return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
+    if on_cpu():
+        return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
 
+    def masked(carry: _Carry, k: Array) -> tuple[_Carry, None]:
+        return jax.tree.map(functools.partial(jnp.where, k < stop), step(k, carry), carry), None
 
-def _unrolled(
-    first: Array, stop: Array, step: Callable[[Array, _Carry], _Carry], carry: _Carry, length: int
-) -> _Carry:
-    """With a fixed count, an accelerator need not ask the host at each step whether to go on."""
+    def steps(i: Array, carry: _Carry) -> _Carry:
+        offsets = first + i * group + jnp.arange(group, dtype=first.dtype)
+        return jax.lax.scan(masked, carry, offsets, unroll=True)[0]
 
-    def masked(k: Array, carry: _Carry) -> _Carry:
-        keep = functools.partial(jnp.where, (first <= k) & (k < stop))
-        return jax.tree.map(keep, step(k, carry), carry)
-
-    return jax.lax.fori_loop(0, length, masked, carry, unroll=min(_UNROLLED, length))
+    return jax.lax.fori_loop(0, -((first - stop) // group), steps, carry)

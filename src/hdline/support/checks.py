@@ -5,6 +5,7 @@ flag, which the engines turn into the status `invalid`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -195,7 +196,8 @@ def check_parameters(module: Any, *, allow_batch: bool = False) -> Array | bool:
 
 
 def all_met(requirements: Requirements) -> Bool[Array, ""]:
-    return jnp.all(jnp.array([True, *requirements.values()]))
+    # On a GPU, `jnp.all` of a stack would be a kernel of its own in every step.
+    return functools.reduce(jnp.logical_and, requirements.values(), jnp.asarray(True))
 
 
 def enforce(requirements: Requirements) -> None:
