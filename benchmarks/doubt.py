@@ -1,6 +1,6 @@
 """Fit the three `WEIGHTS` of `hdline.ode.doubt`: python -m benchmarks.doubt.
 
-They doubt as few good cases as they can, while leaving none undoubted that is more than `LIMIT`
+They doubt as few good cases as they can, while doubting every case that is more than `TOLERANCE`
 off. `benchmarks/trust.py` scores them on cases from another seed.
 """
 
@@ -13,12 +13,13 @@ from benchmarks.trust_cases import cases, gaps, real_runs
 from hdline.dynamics.inputs import compressed_source
 from hdline.ode.integrate import Method, default_rtol
 from hdline.ode.solve import Extras, solve
+from hdline.prediction.real_start import TOLERANCE
 from hdline.results import Status
 
 jax.config.update("jax_enable_x64", True)
 
-LIMIT = 0.05
-"""Half of what `predict` promises, which leaves room for cases that the fit has not seen."""
+MARGIN = 1.25
+"""The least doubt for a bad case. Its excess over 1 is room for cases that the fit has not seen."""
 GRID = np.geomspace(0.1, 1000, 41)
 
 
@@ -43,8 +44,8 @@ def fit(errors, causes):
 
     def rank(weights):
         doubt = np.max(np.sum(causes * weights, axis=-1), axis=1)
-        margin = doubt[errors > LIMIT].min()
-        return margin <= 1, np.sum(doubt[errors <= LIMIT] > 1), -margin
+        margin = doubt[errors > TOLERANCE].min()
+        return margin < MARGIN, np.sum(doubt[errors <= TOLERANCE] > 1), -margin
 
     return min(itertools.product(GRID, repeat=3), key=rank)
 

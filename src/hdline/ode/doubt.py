@@ -22,7 +22,7 @@ from hdline.problems.sources import AbstractSource
 from hdline.results import steps_at
 from hdline.support.numerics import Scalar, is_double, ratio, root
 
-WEIGHTS = (10.0, 20.0, 3.2)
+WEIGHTS = (7.9, 25.0, 3.2)
 """On the three `causes`, so that a sum above 1 is doubt. `benchmarks/doubt.py` fits them."""
 PROBES = 20
 _NUDGE = 0.01

@@ -42,7 +42,7 @@ def take_steps(
     """Take the steps from `first` to `stop` − 1 of the block that follows `steps_before`.
 
     `by_gram` asks for matrix products, which pay when many settings share the samples, and on an
-    accelerator. They serve a linear update, with a rule that reads nothing of the position or batch.
+    accelerator. They need a linear update, and a rule that reads neither position nor batch.
     """
     sampler, optimiser = trainer.sampler, trainer.optimiser
     by_gram = by_gram and sampler.has_examples and optimiser.is_known_linear

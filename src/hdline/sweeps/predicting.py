@@ -22,7 +22,7 @@ from hdline.support.kernels import map_wanted, on_cpu, program
 from hdline.support.parallel import Devices, concurrently, over_devices, paced, threads_for
 from hdline.sweeps.cells import Batch, Outcome
 
-_CELLS_ON_CPU = 256
+_CELLS_ON_CPU, _CELLS_ON_ACCELERATOR = 256, 2**13
 _BYTES_ON_CPU = 2**25
 _WORKING_COPIES = 100
 """A solve holds about this many arrays the size of its modes."""
@@ -38,7 +38,8 @@ class Predictor:
         self._fill = 4.0 * self._devices.count if on_cpu() else math.inf
 
     def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome, None, None]:
-        threads = threads_for(self._devices)
+        # With a second thread, an accelerator works on while the host fetches the last results.
+        threads = threads_for(self._devices) if on_cpu() else 2
         return concurrently(self._solve, self._chunks(work), threads, threading.Event())
 
     def _shape(self, source: AbstractSource, times: np.ndarray) -> tuple[int, int]:
@@ -46,8 +47,13 @@ class Predictor:
         shared = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(source))
         each = 10 * times.nbytes + (0 if on_cpu() else _WORKING_COPIES * shared)
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 4 * _BYTES_ON_CPU)
-        most = _CELLS_ON_CPU if on_cpu() else -(-self._grid_size // self._devices.count)
-        cells = self._devices.count * max(min(most, memory // 4 // each), 1)
+        cells = max(
+            min(_CELLS_ON_CPU if on_cpu() else _CELLS_ON_ACCELERATOR, memory // 4 // each), 1
+        )
+        if not on_cpu():  # Padding costs as much as real cells there, so the chunks are made even.
+            per_device = -(-self._grid_size // self._devices.count)
+            cells = -(-per_device // -(-per_device // cells))
+        cells *= self._devices.count
         return cells, max(min(-(-cells // self._group_size) + 1, memory // 16 // shared), 1)
 
     def _chunks(self, work: Iterable[Batch | Outcome]) -> Iterator[list[Part] | Outcome]:
@@ -93,7 +99,8 @@ class Predictor:
             curves = _predict(self._devices, shared, rtol, which[chosen], rules, order < len(cells))
         except ValueError as error:  # The rule has no meaning for this kind of problem.
             return Outcome.of_error(cells, error)
-        curves = jax.tree.map(lambda x: np.asarray(x)[np.argsort(order)[: len(cells)]], curves)
+        places = np.argsort(order)[: len(cells)] if self._devices.count > 1 else slice(len(cells))
+        curves = jax.tree.map(lambda x: x[places], jax.device_get(curves))
         if on_cpu():
             self._fill = max(paced(len(cells), began), self._devices.count)
         return Outcome.of(cells, curves)
