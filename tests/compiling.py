@@ -13,7 +13,6 @@ import pytest
 _LIGHTER = [
     "--xla_backend_optimization_level=1",
     "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_use_fusion_emitters=false",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_backend_extra_options="
     "-fast-isel,xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer",
@@ -32,8 +31,7 @@ def pytest_configure(config):
     if config.option.as_users_compile:
         return
     # These go in the environment, so that workers and commands under test get them too.
-    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it does not know.
-        os.environ.setdefault("XLA_FLAGS", " ".join(_LIGHTER))
+    os.environ.setdefault("XLA_FLAGS", " ".join(_LIGHTER))
     os.environ.setdefault("EQX_ON_ERROR", "nan")  # A program with a callback is never cached.
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

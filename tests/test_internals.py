@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from hdline.support import internals
-from hdline.support.kernels import fusing, one_kernel
 
 
 def test_every_transformation_is_noticed():
@@ -42,16 +41,6 @@ def test_a_search_shows_as_a_comparison_or_as_itself():
         traced = jax.make_jaxpr(lambda t: jnp.searchsorted(jnp.arange(3.0), t))(1.5)
     equations = traced.jaxpr.eqns
     assert any(internals.is_search(e) or e.primitive.name in ("le_to", "lt_to") for e in equations)
-
-
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="the hint is not used there")
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the hint is for a CPU")
-def test_a_marked_loop_stays_one_call():
-    def program(x):
-        with fusing(True):
-            return one_kernel(lambda: jax.lax.fori_loop(0, 9, lambda _, y: jnp.sin(y) * x, x))
-
-    assert "xla_cpu_small_call" in jax.jit(program).lower(jnp.ones(10**5)).compile().as_text()
 
 
 def test_random_words_are_the_two_halves_of_jaxs_own_bits():

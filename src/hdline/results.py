@@ -60,13 +60,13 @@ class Readings(NamedTuple):
         step_size: Array,
         statistics: dict[str, Array],
         modes: Array | None,
-    ) -> "Readings":
+    ) -> Readings:
         sizes = obs.risk, obs.excess_risk, obs.distance_sq, test_risk
         return cls(*sizes, step_size, statistics, modes)
 
     def masked(
         self, blown_up: Bool[ArrayLike, " times"], unknown: Bool[ArrayLike, " times"]
-    ) -> "Readings":
+    ) -> Readings:
         """Risks and distances are infinite after a blow-up. What is not known is NaN."""
 
         def mask(values: Array, after_blow_up: float) -> Array:
@@ -133,14 +133,14 @@ class Curve(eqx.Module):
         readings: Readings,
         status: Status,
         **of_real_start: Any,
-    ) -> "Curve":
+    ) -> Curve:
         d, batch_size, rows = source.d, source.batch_size, source.rows
         rate = None if d is None else readings.step_size * (batch_size / d)
         epochs = None if rows is None else steps * batch_size / rows
         fields = readings._asdict() | of_real_start
         return cls(t, steps, epochs, learning_rate=rate, status=status, **fields)
 
-    def at(self, index: np.ndarray) -> "Curve":
+    def at(self, index: np.ndarray) -> Curve:
         """A prediction at some of its save times."""
         return jax.tree.map(lambda x: np.asarray(x)[index] if np.ndim(x) else x, self)
 

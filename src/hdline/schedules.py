@@ -163,7 +163,7 @@ class FreeForm(AbstractSchedule):
             )
 
     @classmethod
-    def flat(cls, horizon: ArrayLike, knots: int = 32, step_size: float = 1.0) -> "FreeForm":
+    def flat(cls, horizon: ArrayLike, knots: int = 32, step_size: float = 1.0) -> FreeForm:
         return cls(np.full(check_count("knots", knots, MAX_KNOTS), step_size), horizon)
 
     @property

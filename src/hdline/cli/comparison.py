@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
     runs: Curve | None
 
     @classmethod
-    def of(cls, config: Config, rule: AnyRule, also_at: float | None = None) -> "Comparison":
+    def of(cls, config: Config, rule: AnyRule, also_at: float | None = None) -> Comparison:
         times, sgd = config.times, config.sgd
         if also_at is not None and not np.isclose(times, also_at, rtol=1e-9, atol=0).any():
             times = np.sort(np.append(times, also_at))

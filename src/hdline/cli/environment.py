@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
+lazy import jax
 
 from hdline.support.cores import usable_cores
 
@@ -41,8 +42,6 @@ def configure_libraries(command: str) -> None:
 
 def choose_precision() -> None:
     """float64, except on a TPU, which lacks it. This imports JAX and opens its devices."""
-    import jax
-
     if "JAX_ENABLE_X64" not in os.environ:
         jax.config.update("jax_enable_x64", jax.default_backend() != "tpu")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+lazy from sklearn.datasets import load_digits
 
 from hdline.cli.files.output import Output, as_csv, as_image
 from hdline.cli.files.reading import checksum, reading
@@ -50,8 +51,6 @@ def main(names: list[str], out: Path, force: bool, data: Path | None) -> None:
 def _images(data: Path | None) -> tuple[Any, Any, str]:
     if data is not None:
         return *_read_images(data), data.name
-    from sklearn.datasets import load_digits  # Slow to import, and needed only here.
-
     images, labels = load_digits(return_X_y=True)
     return images, labels, "scikit-learn's digits, in place of CIFAR-5m"
 

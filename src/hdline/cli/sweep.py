@@ -67,7 +67,7 @@ def _run(plan: Sweep, output: Output) -> xarray.Dataset | None:
 def _finished(path: Path) -> xarray.Dataset:
     try:
         return xarray.load_dataset(io.BytesIO(path.read_bytes()), engine="scipy")
-    except (ValueError, TypeError, IndexError):
+    except ValueError, TypeError, IndexError:
         raise ValueError(f"{path} is damaged. Pass --force to make it again.") from None
 
 

@@ -69,7 +69,7 @@ def _described(best: Tuned, config: Config) -> str:
         in_loop = "" if step is None else _in_training_units(value, metadata["unit"], step)
         rows.append((name, brief(value), interval, in_loop))
     widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
-    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
 def _in_training_units(value: Any, unit: str | None, step_length: float) -> str:

@@ -45,7 +45,7 @@ class Motion(NamedTuple):
     step_length: Scalar | None
 
     @classmethod
-    def of(cls, update: LinearUpdate, curvature: PerMode, step_length: Scalar | None) -> "Motion":
+    def of(cls, update: LinearUpdate, curvature: PerMode, step_length: Scalar | None) -> Motion:
         """With no push. The `curvature` λα turns the error into a mean gradient."""
         rows = zip(*update, strict=True)
         pull = [[first + kick * curvature, *rest] for (first, *rest), kick in rows]
@@ -55,13 +55,15 @@ class Motion(NamedTuple):
         """v = pull·w + push."""
         w = list(w)
         pulled = [inner(row, w) for row in self.pull]
-        return pulled if self.push is None else list(map(operator.add, pulled, self.push))
+        return (
+            pulled if self.push is None else list(map(operator.add, pulled, self.push, strict=True))
+        )
 
-    def from_start(self, start: Mean) -> "Motion":
+    def from_start(self, start: Mean) -> Motion:
         """The motion of w − `start`, whose second moment gives the distance moved."""
         return self._replace(push=self.velocity(start))
 
-    def around_mean(self) -> "Motion":
+    def around_mean(self) -> Motion:
         """The motion of w less its mean, whose second moment is the variance."""
         return self._replace(push=None)
 
@@ -122,7 +124,7 @@ def square_shares(shares: list[Scalar]) -> Float[Array, " pairs"]:
 
 
 def inner(a: Iterable[Array], b: Iterable[Array]) -> Array:
-    return _total(itertools.starmap(operator.mul, zip(a, b, strict=True)))
+    return _total(map(operator.mul, a, b, strict=True))
 
 
 def _total(terms: Iterable[Array]) -> Array:

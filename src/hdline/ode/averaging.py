@@ -37,7 +37,7 @@ class Sway(NamedTuple):
     """By a running maximum over batches, which no mean can follow."""
 
     @classmethod
-    def of(cls, optimiser: AbstractOptimiser, source: AbstractSource) -> "Sway":
+    def of(cls, optimiser: AbstractOptimiser, source: AbstractSource) -> Sway:
         rule, one = optimiser.rule, jnp.ones(())
 
         def rate(state: Any, grad_power: Scalar) -> Any:

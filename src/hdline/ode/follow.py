@@ -16,7 +16,7 @@ from hdline.ode.system import System
 from hdline.results import steps_at
 from hdline.support.checks import Requirements, all_met, enforce
 from hdline.support.internals import while_loop
-from hdline.support.kernels import may_fuse
+from hdline.support.kernels import is_forward_only
 from hdline.support.numerics import Scalar, epsilon
 
 PLAIN_STEPS = 1024
@@ -153,7 +153,7 @@ def _in_turns(
     blank = jnp.full((len(steps), saves.record(start[0]).size), jnp.inf)
     met = {name: jnp.asarray(held) for name, held in start[1].items()}
     kind = "checkpointed"
-    if may_fuse() or isinstance(method.adjoint, diffrax.ForwardMode):
+    if is_forward_only() or isinstance(method.adjoint, diffrax.ForwardMode):
         kind = "lax"
     elif isinstance(method.adjoint, diffrax.DirectAdjoint):
         kind = "bounded"

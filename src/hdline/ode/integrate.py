@@ -18,7 +18,7 @@ from hdline.optimisers import AnyRule
 from hdline.problems import AnyProblem
 from hdline.problems.sources import AbstractSource
 from hdline.support.checks import Domain, Requirements, all_met, check_scalar
-from hdline.support.kernels import may_fuse, one_kernel
+from hdline.support.kernels import is_forward_only
 from hdline.support.numerics import Scalar, epsilon, is_double, ratio
 
 _MAX_STEPS, _MAX_STEPS_OF_OTHER_SOLVERS = 2**16, 2**20
@@ -48,13 +48,6 @@ def check_rtol(rtol: Any) -> Array | bool:
 
 def default_rtol(problem: AnyProblem | AbstractSource, rule: AnyRule) -> float:
     return 1e-6 if is_double() and not has_memory(problem, rule) else 3e-5
-
-
-class _OneKernel(diffrax.ForwardMode):
-    """For a solve that nothing differentiates."""
-
-    def loop(self, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return one_kernel(lambda: diffrax.ForwardMode().loop(**options))
 
 
 class Solved(NamedTuple):
@@ -112,7 +105,7 @@ def solve_ode(
             ]
         ),
         stepsize_controller=control,
-        adjoint=_OneKernel() if may_fuse() else adjoint,
+        adjoint=diffrax.ForwardMode() if is_forward_only() else adjoint,
         event=diffrax.Event(_must_stop),
         max_steps=_MAX_STEPS if method.solver is None else _MAX_STEPS_OF_OTHER_SOLVERS,
         throw=False,

@@ -16,8 +16,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from hdline.ode.jacobian import Linearised
-from hdline.support.kernels import may_fuse
-from hdline.support.numerics import Scalar, combine, dot, epsilon, ratio
+from hdline.support.numerics import Scalar, combine, epsilon, ratio
 
 
 def _table(text: str) -> np.ndarray:
@@ -97,13 +96,7 @@ class _Stages(NamedTuple):
 
 
 def _combined(weights: Array, stages: PyTree[Array]) -> PyTree[Array]:
-    def of(each: Array) -> Array:
-        # In one CPU kernel, XLA would repeat a plain sum for each use, but takes a product once.
-        if each.ndim > 2 and may_fuse():
-            return dot(weights, each.reshape(len(each), -1)).reshape(each.shape[1:])
-        return combine(weights, each)
-
-    return jax.tree.map(of, stages)
+    return jax.tree.map(functools.partial(combine, weights), stages)
 
 
 @final

@@ -16,7 +16,7 @@ from hdline.ode.layout import State
 from hdline.ode.system import System
 from hdline.support.checks import Requirements
 from hdline.support.internals import unvmap_any
-from hdline.support.kernels import may_fuse, one_kernel
+from hdline.support.kernels import is_forward_only
 from hdline.support.numerics import Scalar, epsilon
 
 _BLOCK = 64
@@ -64,7 +64,7 @@ def exact_steps(
         return (jax.tree.map(keep, stepped, y), met), to_save(y, stepped)
 
     saved = jnp.repeat(to_save(start[0], start[0])[None], len(steps) + 1, axis=0)
-    loop = _fused_loop if may_fuse() else _reversible_loop
+    loop = _forward_loop if is_forward_only() else _reversible_loop
     (y, met), saved = loop(advance, (start, saved), slots[:-1], last)
     saved = saved[slots[offsets]]
     if delays is not None:
@@ -72,7 +72,7 @@ def exact_steps(
     return saved, y, met
 
 
-def _fused_loop(
+def _forward_loop(
     advance: Advance, start: tuple[Carry, Array], slots: Int[Array, " length"], last: Array
 ) -> tuple[Carry, Array]:
     def save(offset: Array, outer: tuple[Carry, Array]) -> tuple[Carry, Array]:
@@ -80,7 +80,7 @@ def _fused_loop(
         return carry, jax.lax.dynamic_update_index_in_dim(outer[1], kept, slots[offset], 0)
 
     stop = jnp.minimum(last + 1, len(slots))
-    return one_kernel(lambda: jax.lax.fori_loop(0, stop, save, start))
+    return jax.lax.fori_loop(0, stop, save, start)
 
 
 def _reversible_loop(

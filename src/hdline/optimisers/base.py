@@ -72,7 +72,7 @@ class AbstractOptimiser(eqx.Module):
         """The weights whose risk is reported: x, a buffer, or a fixed weighted mean of them."""
         return x
 
-    def limit(self, has_steps: bool) -> "AbstractOptimiser":
+    def limit(self, has_steps: bool) -> AbstractOptimiser:
         """What this becomes as d grows. Without `has_steps`, d is not known at all."""
         if not has_steps:
             raise ValueError(
@@ -147,7 +147,7 @@ class AbstractOptimiser(eqx.Module):
         return 1.0
 
     @property
-    def without_average(self) -> "AbstractOptimiser":
+    def without_average(self) -> AbstractOptimiser:
         """The part of this optimiser that decides its stability."""
         return self
 

@@ -42,7 +42,7 @@ class Engines(NamedTuple):
         batch_size: int,
         statistics: Statistics | None = None,
         compress: bool = True,
-    ) -> "Engines":
+    ) -> Engines:
         optimiser = as_optimiser(rule)
         if isinstance(problem, DataProblem):
             sampler = row_sampler(problem, optimiser, batch_size)

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+lazy from scipy.interpolate import make_interp_spline
 
 from hdline.problems.modes import Modes, Statistics, all_modes, evaluate, has_concrete_arrays
 from hdline.problems.problem import Problem
@@ -54,7 +55,5 @@ def _is_rough(
     nodes: np.ndarray, weights: np.ndarray, values: Any, middles: np.ndarray, between: Any
 ) -> bool:
     """Whether the values at the nodes fail to tell those between them."""
-    from scipy.interpolate import make_interp_spline  # Slow to import, and seldom needed.
-
     missed = np.abs(make_interp_spline(np.log(nodes), values, k=5)(np.log(middles)) - between)
     return bool(missed @ np.minimum(weights[1:], weights[:-1]) > 1e-4 * np.abs(values) @ weights)

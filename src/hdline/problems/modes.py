@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from hdline.support.numerics import is_double, is_traced
 Statistics = Mapping[str, Callable[[Any], Any]]
 """Functions p(λ) by name. Each acts elementwise on an array of eigenvalues."""
 
-_T = TypeVar("_T")
 _cache: dict[tuple[Any, ...], Any] = {}
 
 
@@ -27,10 +26,10 @@ class Modes(NamedTuple):
     error: Any
     teacher: Any
 
-    def take(self, index: Any) -> "Modes":
+    def take(self, index: Any) -> Modes:
         return Modes(*(values[index] for values in self))
 
-    def on_device(self) -> "Modes":
+    def on_device(self) -> Modes:
         return Modes(*map(as_floats, self))
 
 
@@ -56,7 +55,7 @@ def all_modes(problem: Problem) -> Modes:
     return Modes(eigenvalues, weights, start - teacher, teacher)
 
 
-def cached(problem: Problem, build: Callable[..., _T], *options: Any) -> _T:
+def cached[T](problem: Problem, build: Callable[..., T], *options: Any) -> T:
     """`build(all_modes(problem), *options)`, kept for as long as the problem's arrays live.
 
     The key is the identity of the immutable arrays. Anything stored on the problem itself would

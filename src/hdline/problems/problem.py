@@ -103,7 +103,7 @@ class Problem(eqx.Module):
         teacher: Vector,
         start: Vector | None = None,
         noise_std: ArrayLike = 0.0,
-    ) -> "Problem":
+    ) -> Problem:
         """A problem from a dense K, with `teacher` and `start` in the same basis as K."""
         check("covariance", covariance, FINITE)
         shape = np.shape(covariance)
@@ -130,15 +130,15 @@ class Problem(eqx.Module):
         """The dimension, or None for a continuous spectrum."""
         return self.eigenvalues.shape[-1] if self.weights is None else None
 
-    def limit(self) -> "Problem":
+    def limit(self) -> Problem:
         """The same problem without its terms in 1/d, for which `predict` gives the paper's ODE."""
         return self._as_limit(True)
 
-    def finite(self) -> "Problem":
+    def finite(self) -> Problem:
         """The problem that this is the limit of. A continuous spectrum stays as it is."""
         return self._as_limit(self.weights is not None)
 
-    def _as_limit(self, is_limit: bool) -> "Problem":
+    def _as_limit(self, is_limit: bool) -> Problem:
         # Equinox would hold on to a `copy.copy` for ever, as a module still being built.
         other = jax.tree.map(lambda leaf: leaf, self)
         object.__setattr__(other, "is_limit", is_limit)

@@ -63,7 +63,7 @@ class AbstractSource(abc.ABC):
     is_limit: bool = field(default=False, metadata={"static": True})
     """Whether steps are infinitely short, so that there are no terms in 1/d.
 
-    It is a field because JAX 0.10 ignores a dataclass's type when it looks for a compiled program.
+    It is a field because JAX may ignore a dataclass's type when it looks for a compiled program.
     """
 
     shared_sums: ClassVar[frozenset[tuple[Kind, int]]] = frozenset()

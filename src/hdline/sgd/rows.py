@@ -85,7 +85,7 @@ class RowSampler(AbstractSampler):
         return self.rows.start
 
     def start(self) -> Array:
-        # Not `zeros`: in JAX 0.10 on a CPU, a product with a constant matrix can give garbage.
+        # Not `zeros`: on a CPU, XLA's product with a constant matrix has been seen to give garbage.
         return 0 * self.rows.start
 
     def error(self, position: Array) -> Array:

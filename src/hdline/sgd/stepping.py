@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,8 @@ from jaxtyping import Array
 from hdline.rules.base import any_batch, read_by
 from hdline.sgd.sampler import Sample
 from hdline.sgd.trainer import Learner, RuleState, Trainer
-from hdline.support.kernels import on_cpu, one_kernel
+from hdline.support.kernels import on_cpu
 from hdline.support.numerics import Scalar, dot
-
-_Carry = TypeVar("_Carry")
 
 _GRAM_ON_CPU, _GRAM_ON_ACCELERATOR = 16, 256
 _GROUP, _GROUP_BY_GRAM = 4, 16
@@ -121,10 +119,12 @@ def _by_gram(
         )
 
     outputs = outputs_of(vectors)
-    start = _Stretch(outputs, *jax.tree.map(jnp.zeros_like, (outputs, units)), learner.rule_state)
+    amounts, shares = jax.tree.map(jnp.zeros_like, (outputs, units))
+    start = _Stretch(outputs, amounts, shares, learner.rule_state)
     end = _loop(first, stop, step, start, _GROUP_BY_GRAM)
     changes = [
-        sum(map(jnp.multiply, shares, starts), dot(amounts.astype(examples.dtype), examples))
+        dot(amounts.astype(examples.dtype), examples)
+        + sum(share * value for share, value in zip(shares, starts, strict=True))
         for amounts, shares in zip(end.amounts, end.shares, strict=True)
     ]
     return Learner(learner.vectors.add(changes), end.rule_state)
@@ -134,16 +134,16 @@ def _added(first: list[Array], second: list[Array]) -> list[Array]:
     return jax.tree.map(jnp.add, first, second)
 
 
-def _loop(
-    first: Array, stop: Array, step: Callable[[Array, _Carry], _Carry], carry: _Carry, group: int
-) -> _Carry:
+def _loop[Carry](
+    first: Array, stop: Array, step: Callable[[Array, Carry], Carry], carry: Carry, group: int
+) -> Carry:
     if on_cpu():
-        return one_kernel(lambda: jax.lax.fori_loop(first, stop, step, carry), under_vmap=True)
+        return jax.lax.fori_loop(first, stop, step, carry)
 
-    def masked(carry: _Carry, k: Array) -> tuple[_Carry, None]:
+    def masked(carry: Carry, k: Array) -> tuple[Carry, None]:
         return jax.tree.map(functools.partial(jnp.where, k < stop), step(k, carry), carry), None
 
-    def steps(i: Array, carry: _Carry) -> _Carry:
+    def steps(i: Array, carry: Carry) -> Carry:
         offsets = first + i * group + jnp.arange(group, dtype=first.dtype)
         return jax.lax.scan(masked, carry, offsets, unroll=True)[0]
 

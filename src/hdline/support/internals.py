@@ -5,21 +5,20 @@ Each name here has a test in tests/test_internals.py that fails if its behaviour
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from equinox.internal import unvmap_any, while_loop
 from jax.core import Tracer, eval_jaxpr
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import find_top_trace, subjaxprs
 from jax.extend.random import threefry2x32_p
-from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, PRNGKeyArray, UInt32
 
 __all__ = ["Tracer", "eval_jaxpr", "unvmap_any", "while_loop"]
 
-Jaxpr: TypeAlias = Any
-Equation: TypeAlias = Any
+type Jaxpr = Any
+type Equation = Any
 """JAX moves these classes between versions."""
 
 
@@ -53,14 +52,9 @@ def is_linear(function: Callable[[Any], Any], argument: Any) -> bool:
 
 
 def is_search(equation: Equation) -> bool:
-    """Whether this is `searchsorted` for one value, which from JAX 0.12 is a single operation."""
+    """Whether this is `searchsorted` for one value, which is a single operation."""
     names = (type(value).__name__ for value in equation.params.values())
     return "SearchSorted" in names and equation.invars[1].aval.shape == ()
-
-
-def as_one_call(results: PyTree[Array]) -> PyTree[Array]:
-    """Ask XLA to compile the call that gave these results as a single CPU kernel."""
-    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
 
 def random_words(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, " size"]:

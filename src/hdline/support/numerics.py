@@ -13,9 +13,6 @@ from hdline.support.internals import Tracer
 
 Scalar = Float[Array, ""]
 
-_SMALL_PRODUCTS_ARE_SERIAL = jax.__version_info__ >= (0, 12)
-"""From this version, XLA adds a few rows' products with a vector one by one on a CPU."""
-
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
@@ -60,7 +57,8 @@ def root(x: ArrayLike) -> Array:
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """A matrix product in full precision, which accelerators do not give by default."""
     is_small = jnp.ndim(b) == 1 and jnp.size(a) <= 16 * jnp.size(b)
-    if is_small and _SMALL_PRODUCTS_ARE_SERIAL and jax.default_backend() == "cpu":
+    # On a CPU, XLA would add a few rows' products with a vector one by one.
+    if is_small and jax.default_backend() == "cpu":
         # The barrier keeps XLA from computing the vector again for every row.
         terms = jnp.multiply(a, jax.lax.optimization_barrier(b))
         # Four chains of additions can overlap, where one must wait for itself.
@@ -104,11 +102,11 @@ class Total(NamedTuple):
     lost: Any
 
     @classmethod
-    def of(cls, value: Any) -> "Total":
+    def of(cls, value: Any) -> Total:
         value = jax.tree.map(lambda x: jnp.asarray(x, float), value)
         return cls(value, None if is_double() else jax.tree.map(jnp.zeros_like, value))
 
-    def add(self, change: Any) -> "Total":
+    def add(self, change: Any) -> Total:
         if self.lost is None:
             return Total(jax.tree.map(jnp.add, self.value, change), None)
         change = jax.tree.map(jnp.add, change, self.lost)

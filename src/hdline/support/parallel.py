@@ -27,7 +27,7 @@ class Devices:
     members: tuple[Any, ...] = ()
 
     @classmethod
-    def local(cls) -> "Devices":
+    def local(cls) -> Devices:
         return cls(tuple(jax.local_devices()))
 
     @property
@@ -38,7 +38,7 @@ class Devices:
     def mesh(self) -> Mesh:
         return Mesh(self.members, "devices")
 
-    def first(self, count: int) -> "Devices":
+    def first(self, count: int) -> Devices:
         return Devices(self.members[:count])
 
     def share_out(self, tree: Any) -> Any:
@@ -76,7 +76,7 @@ def threads_for(devices: Devices) -> int:
 
 def concurrently(
     function: Callable[[Any], Any], items: Iterable[Any], threads: int, cancelled: threading.Event
-) -> Generator[Any, None, None]:
+) -> Generator[Any]:
     """Each item's result as it comes, reading only a little ahead in `items`.
 
     If the caller stops early, as on Ctrl-C, `cancelled` tells the calls in progress.
@@ -100,7 +100,7 @@ def concurrently(
                 return
             done, running = wait(running, return_when=FIRST_COMPLETED)
             yield from (future.result() for future in done)
-    except (KeyboardInterrupt, GeneratorExit):
+    except KeyboardInterrupt, GeneratorExit:
         cancelled.set()
         raise
     finally:

@@ -27,20 +27,20 @@ class Outcome(NamedTuple):
     error: str = ""
 
     @classmethod
-    def of(cls, cells: np.ndarray, curve: Curve, **more: Any) -> "Outcome":
+    def of(cls, cells: np.ndarray, curve: Curve, **more: Any) -> Outcome:
         names = ("t", "steps", "real_steps", "standard_error", *CURVES)
         values = {n: np.asarray(v) for n in names if (v := getattr(curve, n)) is not None}
         (code,) = jax.tree.leaves(curve.status)
         return cls(cells, {**values, "status": np.asarray(code, np.int8), **more})
 
     @classmethod
-    def of_error(cls, cells: np.ndarray, error: Exception) -> "Outcome":
+    def of_error(cls, cells: np.ndarray, error: Exception) -> Outcome:
         """An error that says nothing about the cells, such as Ctrl-C, is raised again."""
         if is_transient(error):
             raise error
         return cls(cells, {}, str(error) or type(error).__name__)
 
-    def take(self, index: Any) -> "Outcome":
+    def take(self, index: Any) -> Outcome:
         return Outcome(self.cells[index], {name: x[index] for name, x in self.values.items()})
 
 
@@ -54,10 +54,10 @@ class Batch(NamedTuple):
     batch_size: int
     seed: int | None
 
-    def take(self, index: Any) -> "Batch":
+    def take(self, index: Any) -> Batch:
         return self._replace(cells=self.cells[index], rules=rows_at(self.rules, index))
 
-    def in_parts(self, size: int) -> Iterator["Batch"]:
+    def in_parts(self, size: int) -> Iterator[Batch]:
         return (self.take(slice(i, i + size)) for i in range(0, len(self.cells), size))
 
 

@@ -15,11 +15,11 @@ from hdline.sweeps.cells import Batch, Outcome
 
 
 def with_checks(
-    outcomes: Generator[Outcome, None, None],
+    outcomes: Generator[Outcome],
     rebuild: Callable[[np.ndarray], Iterable[Batch | Outcome]],
     budget: float,
     progress: bool,
-) -> Generator[Outcome, None, None]:
+) -> Generator[Outcome]:
     """The cells that are not in doubt as they come, and then the others one by one.
 
     Their problems are built again, since keeping them all could take far more memory.

@@ -118,7 +118,7 @@ def _code(function: Any, *arguments: Any) -> str:
     """What a JAX function computes, with the values of everything that it closes over."""
     traced = function.trace(*arguments)
     digest = hashlib.sha256(traced.lower().as_text().encode())
-    # From JAX 0.12, the text leaves the large constants out.
+    # The text leaves the large constants out.
     for values in (
         x for inner in nested_jaxprs(traced.jaxpr) for x in getattr(inner, "consts", ())
     ):

@@ -37,7 +37,7 @@ class Predictor:
         # Chunks start nearly empty and fill up while they stay short, so that Ctrl-C is heard.
         self._fill = 4.0 * self._devices.count if on_cpu() else math.inf
 
-    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome, None, None]:
+    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome]:
         # With a second thread, an accelerator works on while the host fetches the last results.
         threads = threads_for(self._devices) if on_cpu() else 2
         return concurrently(self._solve, self._chunks(work), threads, threading.Event())

@@ -32,7 +32,7 @@ class Simulator:
         self._key, self._runs, self._report = key, runs, report
         self._cancelled = threading.Event()
 
-    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome, None, None]:
+    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome]:
         parts = (p for b in work for p in (b.in_parts(self.width) if isinstance(b, Batch) else [b]))
         threads = max(threads_for(Devices()) // self._runs, 1)
         return concurrently(self._simulate, parts, threads, self._cancelled)

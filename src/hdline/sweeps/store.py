@@ -81,7 +81,7 @@ class Store:
             try:
                 with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                     values = dict(arrays)
-            except (zipfile.BadZipFile, EOFError, FileNotFoundError):
+            except zipfile.BadZipFile, EOFError, FileNotFoundError:
                 path.unlink(missing_ok=True)
                 continue
             self._read.add(path)

@@ -206,9 +206,7 @@ class Sweep:
         facts = [FORMAT_VERSION, self._mode, self._units, is_double(), self._times, grid.inputs]
         return repr(traits([*facts, sorted(options.items()), grid.axes])).encode()
 
-    def _outcomes(
-        self, engine: Engine, cells: np.ndarray, progress: bool
-    ) -> Generator[Outcome, None, None]:
+    def _outcomes(self, engine: Engine, cells: np.ndarray, progress: bool) -> Generator[Outcome]:
         def build(cells: np.ndarray) -> Iterator[Batch | Outcome]:
             return batches(self.grid, cells, self._times, self._units)
 

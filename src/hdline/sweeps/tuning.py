@@ -23,7 +23,7 @@ class CellTuner:
     def __init__(self, frozen: list[str], options: Mapping[str, Any]) -> None:
         self._frozen, self._bounds, self._options = frozen, options.get("bounds") or {}, options
 
-    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome, None, None]:
+    def run(self, work: Iterable[Batch | Outcome]) -> Generator[Outcome]:
         cells = (p for b in work for p in (b.in_parts(1) if isinstance(b, Batch) else [b]))
         # A search is driven from the host, so each has a device to itself. CPU devices share cores.
         devices = [None] * threads_for(Devices()) if on_cpu() else jax.local_devices()

@@ -102,7 +102,7 @@ def limits_of(field: Field, bound: Any, given: Any, ceiling: float) -> np.ndarra
     try:
         low, high = (None, None) if bound is None else bound
         low, high = float(floor if low is None else low), float(usual if high is None else high)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         low = high = np.nan
     if not floor <= low < high:
         raise ValueError(

@@ -17,7 +17,7 @@ from hdline.optimisers import AnyRule, as_optimiser
 from hdline.problems.sources import AbstractSource
 from hdline.results import Status, steps_at
 from hdline.support.checks import as_floats
-from hdline.support.kernels import fusing, map_wanted, on_cpu, program
+from hdline.support.kernels import forward_only, map_wanted, on_cpu, program
 from hdline.support.numerics import Scalar
 from hdline.tuning.fields import Field, with_values
 from hdline.tuning.objectives import AbstractObjective
@@ -52,14 +52,14 @@ class _Task(eqx.Module):
     ) -> tuple[Scalar, Float[Array, " n"]]:
         method = Method(rtol, breaks_move=any(field.unit == "time" for field in self.fields))
         if x.size > _MOST_IN_FORWARD_MODE:
-            with fusing(False):  # A fused loop has no reverse mode.
+            with forward_only(False):
                 return jax.value_and_grad(self.score)(x, method)
         forward = method._replace(adjoint=diffrax.ForwardMode())
 
         def along(direction: Array) -> tuple[Scalar, Scalar]:
             return jax.jvp(lambda x: self.score(x, forward), (x,), (direction,))
 
-        # One direction at a time keeps every product in a CPU's fused loop a fast one.
+        # One direction at a time keeps every product on a CPU a small, fast one.
         scores, gradient = map_wanted(along, jnp.eye(x.size), jnp.ones(x.size, bool))
         return scores[0], gradient
 

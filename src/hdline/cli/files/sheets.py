@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+lazy import duckdb
 
 from hdline.cli.files import numerals
 from hdline.cli.files.names import reject_unknown
@@ -82,8 +83,6 @@ def _npz_columns(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _parquet_columns(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    import duckdb  # It is slow to import, and only this format needs it.
-
     database = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
     database.execute("SET enable_progress_bar = false")
     table = database.read_parquet(file := glob.escape(str(path.resolve())), hive_partitioning=False)

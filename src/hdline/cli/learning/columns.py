@@ -25,7 +25,7 @@ class Column(NamedTuple):
     """Whether a cell holds something other than a finite number."""
 
     @classmethod
-    def of(cls, sheet: Sheet, position: int, rows: np.ndarray, values: np.ndarray) -> "Column":
+    def of(cls, sheet: Sheet, position: int, rows: np.ndarray, values: np.ndarray) -> Column:
         cells, values = sheet.columns[position], values[rows]
         is_word: Any = ~np.isfinite(values).reshape(len(rows), -1).all(axis=1)
         is_missing: Any = np.isnan(values).reshape(len(rows), -1).any(axis=1)

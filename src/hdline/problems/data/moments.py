@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.interpolate import CubicSpline
 
 from hdline.problems.data.whitened import Whitened
 
@@ -29,10 +30,8 @@ class FourthMoments(NamedTuple):
     spacing: Any
     unevenness: Any
 
-    def as_spline(self) -> "FourthMoments":
+    def as_spline(self) -> FourthMoments:
         """With cubic coefficients of shape (intervals, 4, modes), the highest power first."""
-        from scipy.interpolate import CubicSpline  # Slow to import, and only data needs it.
-
         spline = CubicSpline(np.arange(KNOTS), self.forcing)
         return self._replace(forcing=np.swapaxes(spline.c, 0, 1))
 

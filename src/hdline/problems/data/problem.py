@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 import jax
 import numpy as np
@@ -18,7 +18,6 @@ from hdline.problems.data.whitened import Whitened
 from hdline.support.checks import FINITE, check, check_count, check_type
 from hdline.support.numerics import is_double, is_traced
 
-_T = TypeVar("_T")
 _LEAST_SQUARES = LeastSquares()
 _SETTING_UP = threading.RLock()
 
@@ -87,20 +86,20 @@ class DataProblem:
         solution = self.start - self.basis.vectors @ self.basis.error
         return solution.reshape(self.d, *self.train.targets.shape[1:])
 
-    def limit(self) -> "DataProblem":
+    def limit(self) -> DataProblem:
         """The paper's recipe: its limit ODE for this K, X* and ω, which ignores uneven rows."""
         return self._as_limit(True)
 
-    def finite(self) -> "DataProblem":
+    def finite(self) -> DataProblem:
         """The problem that this is the limit of."""
         return self._as_limit(False)
 
-    def _as_limit(self, is_limit: bool) -> "DataProblem":
+    def _as_limit(self, is_limit: bool) -> DataProblem:
         other = copy.copy(self)
         other.is_limit = is_limit
         return other
 
-    def keep(self, name: Any, build: Callable[[], _T]) -> _T:
+    def keep[T](self, name: Any, build: Callable[[], T]) -> T:
         """`build()`, worked out once for this problem and its limit."""
         with _SETTING_UP:
             if name not in self._kept:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
+lazy from scipy.optimize import brentq
 
 from hdline.problems.data.whitened import Whitened
 
@@ -39,8 +40,6 @@ def threshold_with_memory(
     It is the γ at which C ↦ G ∘ (mean ffᵀ⟨f, Cf⟩ − KCK)/B has the top eigenvalue 1. G_il sums,
     over all later steps, the product of two modes' responses to a unit of gradient.
     """
-    from scipy.optimize import brentq  # Slow to import, and seldom needed.
-
     lam = rows.basis.eigenvalues
 
     @functools.cache
