@@ -204,7 +204,7 @@ class CustomLoss(AbstractLoss):
             nodes, weights = _normal_panels(stretch * jnp.asarray(_TOWARDS_ZERO, float))
             return noise_std * nodes, weights
         nodes, weights = np.polynomial.hermite_e.hermegauss(_NOISE_NODES)
-        weights = weights * jnp.exp(nodes**2 * (1 - stretch**2) / 2)
+        weights = jnp.exp(nodes**2 * (1 - stretch**2) / 2) * weights
         return noise_std * stretch * nodes, weights / weights.sum()
 
 

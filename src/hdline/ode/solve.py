@@ -96,7 +96,8 @@ def solve(
         causes = causes_along(system, recorder, jax.tree.map(lambda x: x[places[0]], path))
         doubtful = jnp.any(doubt.doubt_of(causes) > 1)
         path, lost = jax.tree.map(lambda x: x[places[1]], (path, lost))
-    readings, blew_up = jax.vmap(recorder.read)(*path), system.has_blown_up(y.summary)
+    readings = jax.vmap(recorder.read)(path.records, path.t, path.step, path.lead)
+    blew_up = system.has_blown_up(y.summary)
     steps = None if source.d is None else steps_at(times, source.d, source.batch_size)
     if y.highest_step_size is None:
         diverged, is_safe = blew_up | must_diverge(source, optimiser), jnp.asarray(True)

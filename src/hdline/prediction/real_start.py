@@ -82,7 +82,9 @@ def real_start(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate 
                 break
             wave = _Wave(engines, steps[:count], effort.wave(index), first_handover)
             totals.add(wave.readings(stop))
-        is_vouched &= ~(totals.relative_error() > _LARGEST_ERROR) & ~np.isnan(totals.mean.risk)
+        is_vouched &= ~(totals.relative_error() > _LARGEST_ERROR) & ~np.isnan(
+            np.asarray(totals.mean.risk)
+        )
         return Estimate(totals.mean, totals.error, is_vouched, min(handover, last))
 
 

@@ -60,7 +60,7 @@ def checked(model: Readings, t: Any, save_steps: Any, engines: Engines, budget: 
     if not (is_vouched.all() and _confirms(estimate, model)):
         # Bins leave no single modes to report.
         mean = mean._replace(modes=None if model.modes is None else np.nan * model.modes)
-        has_blown_up = np.cumsum(np.isinf(mean.risk)) > 0
+        has_blown_up = np.cumsum(np.isinf(np.asarray(mean.risk))) > 0
         readings = jax.tree.map(lambda x, like: x.astype(like.dtype), mean, model)
         readings = Readings(*readings).masked(has_blown_up, ~is_vouched & ~has_blown_up)
         status = Status.ok if is_vouched.all() else Status.untrusted
@@ -87,4 +87,4 @@ def _confirms(estimate: Estimate, model: Readings) -> bool:
         with np.errstate(invalid="ignore"):
             if not np.all((np.abs(values - mean) <= allowed)[matters]):
                 return False
-    return bool(np.all(np.isfinite(model.risk) & np.isfinite(excess)))
+    return bool(np.isfinite(np.stack([model.risk, excess])).all())

@@ -38,7 +38,7 @@ def late_slope(
         raise ValueError(f"A slope needs two save times within the last {decades:g} decade(s).")
     x = np.log(late[time]) - np.log(late[time]).mean()
     y = np.log(late.where(np.isfinite(late) & (late > 0)))
-    return (x * y).sum(time, skipna=False) / (x**2).sum()
+    return (x * y).sum([time], skipna=False) / (x**2).sum()
 
 
 def frontier(results: xarray.Dataset) -> Frontier:

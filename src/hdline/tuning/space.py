@@ -87,7 +87,7 @@ class Space:
             box = np.where(np.isfinite(limits), limits, likely + np.array([-margin, margin]))
             boxes += [box] * field.size
         self.fields, self.horizon = tuple(fields), horizon
-        self.low, self.high = np.transpose(boxes)
+        self.low, self.high = np.array(boxes)[:, 0], np.array(boxes)[:, 1]
         given = np.concatenate([field.encode(field.get(rule)).ravel() for field in fields])
         self.given = np.clip(given, self.low, self.high)
 

@@ -45,7 +45,7 @@ def decimal_mark(columns: Mapping[int, np.ndarray], delimiter: str) -> str | tup
             yield from ((j, int(i)) for i in rows if np.isfinite(number(cells[i], mark)))
 
     def proves(mark: str, j: int, i: int) -> bool:
-        return np.isnan(number(columns[j][i], _THOUSANDS_MARK[mark]))
+        return bool(np.isnan(number(columns[j][i], _THOUSANDS_MARK[mark])))
 
     proven = [mark for mark in ".," if any(proves(mark, *place) for place in marked(mark))]
     if len(proven) == 1:

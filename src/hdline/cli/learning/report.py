@@ -49,7 +49,7 @@ def has_helped(best: Tuned, comparison: Comparison) -> bool:
     """Whether the risk that was tuned is lower at the best stop than at the start."""
     prediction, runs = comparison
     stop = _stop(best, comparison)
-    curve = runs if runs is not None and np.isnan(prediction.risk[stop]) else prediction
+    curve = runs if runs is not None and np.isnan(float(prediction.risk[stop])) else prediction
     risks = np.atleast_2d(curve.risk if curve.test_risk is None else curve.test_risk).mean(axis=0)
     return not risks[stop] >= (1 - _LEAST_GAIN) * risks[0]
 

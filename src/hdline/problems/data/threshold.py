@@ -115,7 +115,7 @@ def _quadratic_forms(z: np.ndarray, upper: np.ndarray) -> np.ndarray:
         np.einsum("ji,ji->j", z[:, :last] @ upper[:last, first:last], z[:, first:last])
         for first, last in itertools.pairwise(edges)
     )
-    return np.sum(list(blocks), axis=0)
+    return np.stack(list(blocks)).sum(axis=0)
 
 
 def _top_eigenvalue(
