@@ -51,7 +51,7 @@ def growth(rng):
             "rows of 100 features, to predict": (
                 10**5,
                 lambda n: table(rng, n, 100),
-                lambda arrays: hd.predict(hd.DataProblem(*arrays), RULE, up_to(100)),
+                lambda arrays: hd.predict(hd.DataProblem(*arrays), RULE, up_to(100), check=False),
             ),
             "rows of a CSV file of 20 features": (
                 10**5,

@@ -25,7 +25,7 @@ def headline(rng):
     axes = {"b": np.geomspace(0.3, 3, side), "eta": np.geomspace(0.1, 3, side)}
     finite = power_law(rng, 1000, 0.3)
     for name, problem in (("in the limit", finite.limit()), ("at d = 1,000", finite)):
-        first, later = cold_and_warm(lambda: hd.sweep(problem, RULE, up_to(100), axes).risk.values)
+        first, later = cold_and_warm(lambda: hd.sweep(problem, RULE, up_to(100), axes, check=False))
         rate = f"{side**2 / later:,.0f} curves a second; a GPU's target is 100,000"
         row(f"`sweep`, {side**2:,} curves {name}", first, later, rate)
 
@@ -34,7 +34,7 @@ def headline(rng):
         steps = size * max(2**25 // (d * runs * batch), 8)
         arrays = problem.eigenvalues, problem.teacher
         plain = warm(lambda: baselines.plain_scan(*arrays, KEY, runs, steps, batch)) / steps
-        report_steps(f"d = {d:,}", problem, runs, max(8 * steps, 256), batch, plain)
+        report_steps(f"d = {d:,}", problem, runs, min(max(8 * steps, 256), 2**15), batch, plain)
 
     features, targets = table(rng, 4000, 1000)
     arrays, steps = (jnp.asarray(features), jnp.asarray(targets)), 8192

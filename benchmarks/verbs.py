@@ -63,13 +63,14 @@ def catalogue(rng):
 
         def every_verb():
             has_fields, gradient = bool(jax.tree.leaves(rule)), jax.jit(jax.jacfwd(final))
-            cells.append(both(lambda: hd.predict(small, rule, saves)))
-            cells.append(warm(lambda: hd.predict(large, rule, saves), 0.2))
+            cells.append(both(lambda: hd.predict(small, rule, saves, check=False)))
+            cells.append(warm(lambda: hd.predict(large, rule, saves, check=False), 0.2))
             cells.append(both(lambda: gradient(rule)) if has_fields else "")
             cells.append(both(lambda: hd.simulate(small, rule, saves / 10, key=KEY, runs=8)))
-            cells.append(both(lambda: hd.tune(small, rule, 100.0).value) if has_fields else "")
+            tuning = functools.partial(hd.tune, small, rule, 100.0, check=False)
+            cells.append(both(tuning) if has_fields else "")
             axes = {"batch_size": range(1, 65)}
-            cells.append(warm(lambda: hd.sweep(small, rule, saves, axes).risk.values, 0) / 64)
+            cells.append(warm(lambda: hd.sweep(small, rule, saves, axes, check=False), 0) / 64)
 
         memory = peak_memory(every_verb)[1]
         row(name, *cells, megabytes(memory))
@@ -80,13 +81,13 @@ def tune(rng):
     heading("at d = 2,000, t = 100", "time", "relative to")
     problem = power_law(rng, 2000, 0.5)
     for name, rule in (("(b, η)", RULE), ("64 knots", hd.schedules.FreeForm.flat(100.0, 64))):
-        landscape, _, best = hd.tune(problem, rule, 100.0)._around
+        landscape, _, best = hd.tune(problem, rule, 100.0, check=False)._around
         points, first = np.tile(best, (2, 1)), np.array([True, False])
         gradient = warm(lambda: landscape.scores_and_gradients(points, first, 1.0))
         value = warm(lambda: landscape.scores(points[:1]))
         row(f"value and gradient in {name}", gradient, f"{times(gradient / value)} one solve")
     axes = {"b": np.geomspace(1e-3, 1e3, 64), "eta": np.geomspace(1e-2, 1e2, 64)}
-    grid = warm(lambda: hd.sweep(problem, RULE, [100.0], axes).risk.values)
+    grid = warm(lambda: hd.sweep(problem, RULE, [100.0], axes, check=False))
     tuning = warm(lambda: hd.tune(problem, hd.AdaGradNorm(1e3, 1e-3), 100.0).value)
     row("tuning (b, η)", tuning, f"{times(grid / tuning)} faster than a 64×64 `sweep`")
 
@@ -98,15 +99,15 @@ def sweep(rng):
     make = functools.partial(hd.problems.power_law, error_exponent=0.3, noise_std=0.3)
 
     def swept(settings):
-        return hd.sweep(
-            make, RULE, saves, axes | {"eta": np.geomspace(0.1, 3, settings)}
-        ).risk.values
+        etas = np.geomspace(0.1, 3, settings)
+        return hd.sweep(make, RULE, saves, axes | {"eta": etas}, check=False)
 
     def loop(etas):
         for d in axes["d"]:
             for beta in betas:
                 problem = make(beta, d=d)
-                risks = [hd.predict(problem, hd.AdaGradNorm(1.0, eta), saves).risk for eta in etas]
+                rules = (hd.AdaGradNorm(1.0, eta) for eta in etas)
+                risks = [hd.predict(problem, rule, saves, check=False).risk for rule in rules]
         return risks
 
     compiled = []
@@ -176,7 +177,7 @@ def data(rng):
     plain = warm(
         lambda: baselines.plain_scan_on_rows(*on_device, 1.0, float(rule.eta), KEY, 1, 10**6)
     )
-    seconds = warm(lambda: hd.predict(problem, rule, saves))
+    seconds = warm(lambda: hd.predict(problem, rule, saves, check=False))
     row(
         "then a curve to t = 1,000",
         seconds,

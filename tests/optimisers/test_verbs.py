@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import minimize
 
 import hdline as hd
-from tests.helpers import by_precision
+from tests.helpers import by_precision, rounding, thorough
 from tests.optimisers import literal, own
 
 RANKS = np.arange(1.0, 31)
@@ -86,3 +86,25 @@ def test_a_users_optimiser_is_swept_by_simulation_and_resumed(tmp_path):
     direct = hd.simulate(PROBLEM, hd.SGD(0.01, 0.9), steps=[50], key=jax.random.key(0), runs=2)
     np.testing.assert_allclose(results.risk[-1], direct.risk, rtol=by_precision(1e-9, 1e-4))
     assert results.identical(hd.sweep(PROBLEM, own.TwoPoint(0.01, 0.5), axes=axes, **options))
+
+
+WITH_MEMORY = {
+    "every field": lambda rate: hd.SGD(rate, 0.8, True, 0.05, average=hd.Ema(0.9), clip=2.0),
+    "DANA": lambda rate: hd.Dana(rate, rate / 4),
+    "schedule-free": hd.ScheduleFree,
+    "a tail average": lambda rate: hd.SGD(rate, average=hd.TailAverage(20)),
+}
+
+
+@pytest.mark.brief_runs
+@pytest.mark.parametrize("name", thorough(WITH_MEMORY, "every field"))
+@pytest.mark.parametrize("on_rows", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_settings_that_share_samples_train_as_they_do_alone(name, on_rows):
+    rows = np.random.default_rng(0).standard_normal((40, 7)) / 2
+    problem = hd.DataProblem(rows[:, :5], rows[:, 5:] + rows[:, :2]) if on_rows else PROBLEM
+    rates, build = np.geomspace(0.01, 0.08, 8), WITH_MEMORY[name]
+    options = {"steps": [0, 1, 7, 7, 50, 300], "key": jax.random.key(0), "runs": 2, "batch_size": 2}
+    axes = {"learning_rate": rates}
+    together = hd.sweep(problem, build(rates[-1]), axes=axes, mode="simulate", **options)
+    alone = hd.simulate(problem, build(rates[-1]), **options)
+    np.testing.assert_allclose(together.excess_risk[-1], alone.excess_risk, rtol=rounding(1e-9))
