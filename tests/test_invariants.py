@@ -31,6 +31,7 @@ def predicted(eigenvalues, vectors, rule, **options):
 
 
 @given(cases())
+@pytest.mark.thorough
 def test_permuting_modes(case):
     eigenvalues, vectors, rule, rng = case
     order = rng.permutation(D)
@@ -45,6 +46,7 @@ def test_compressed_against_exact(case):
 
 
 @given(cases(), st.floats(0, 1))
+@pytest.mark.thorough
 def test_splitting_an_eigenspace_in_the_limit(case, share):
     eigenvalues, vectors, rule, _ = case
     halves = np.hstack([np.sqrt(share) * vectors, -np.sqrt(1 - share) * vectors])

@@ -137,6 +137,7 @@ def test_single_runs_approach_the_limit_like_one_over_root_d():
     ],
 )
 @pytest.mark.brief_runs
+@pytest.mark.thorough
 def test_a_pair_with_no_meaning_says_so(problem, rule, message):
     with pytest.raises(ValueError, match=message):
         bare(problem, rule, [2.0])

@@ -92,6 +92,7 @@ def test_a_schedule_that_changes_at_every_step_is_followed_or_refused():
         hd.predict(problem, rule, [20.0])
 
 
+@pytest.mark.thorough
 def test_a_fractional_power_may_end_at_zero():
     arguments = hd.problems.isotropic(100), hd.Schedule(lambda t: (1 - t / 20) ** 1.5), [20.0]
     curve, runs = hd.predict(*arguments), hd.simulate(*arguments, key=jax.random.key(0))

@@ -54,6 +54,7 @@ def test_a_constant_rate_settles_at_the_stationary_risk(limit):
     np.testing.assert_allclose(expected, [curve.risk[0], np.inf], rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_risk_and_distance_turn_where_the_step_size_crosses_their_thresholds():
     problem, times = hd.problems.two_level(low=0.1, noise_std=0.3), np.linspace(0, 9, 901)
     rule = hd.schedules.Warmup(4.0, 10.0)
@@ -99,6 +100,7 @@ def test_adagrad_keeps_its_invariant_and_ends_at_its_limit_within_the_bounds(log
     assert (lower > 0) == (rule.eta / rule.b < 2 / kappa)
 
 
+@pytest.mark.thorough
 def test_the_lower_bound_holds_for_a_loss_that_is_not_quadratic():
     def bent(x, x_star, noise):  # Its curvature lies between 1 and 2.
         return (x - x_star) ** 2 / 2 + jax.numpy.sqrt(1 + (x - x_star) ** 2) - 1
@@ -139,6 +141,7 @@ def test_at_the_boundary_of_table_one_the_step_size_falls_like_one_over_log_t():
 
 
 @pytest.mark.parametrize("low", [0.5, 0.125, 1 / 32])
+@pytest.mark.thorough
 def test_line_search_reaches_its_limit_and_polyak_is_constant(low):
     problem, times = hd.problems.two_level(low=low), np.geomspace(1e-2, 1e5, 50)
     curve = hd.predict(problem, hd.LineSearch(), times)

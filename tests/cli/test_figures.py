@@ -46,6 +46,7 @@ def test_figure_six_takes_colour_images(command):
     assert predicted[-1] < predicted[0] / 2
 
 
+@pytest.mark.thorough
 def test_only_figure_six_needs_scikit_learn(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     status, _, error = command("figures", "6", "--out", "out")

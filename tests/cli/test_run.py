@@ -72,6 +72,7 @@ def test_only_the_same_run_or_force_replaces_results(command, config):
     assert sorted(os.listdir("out")) == ["curves.csv", "curves.png", "resolved.toml"]
 
 
+@pytest.mark.thorough
 def test_divergence_is_an_answer(command, config):
     config.write_text(CONFIG.replace('"AdaGrad-Norm"\nb = 1\neta = 1', '"constant"\nstep_size = 9'))
     status, printed, _ = command("run", config, "--out", "out")

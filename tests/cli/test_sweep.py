@@ -149,6 +149,7 @@ def test_a_failed_read_is_tried_again(command, config, monkeypatch, error, statu
     assert (results_in("out").status.sel(d=200) != "invalid").all()
 
 
+@pytest.mark.thorough
 def test_a_large_seed_is_saved(command):
     Path("seeds.toml").write_text(
         '[problem]\nkind = "isotropic"\nd = 50\n[rule]\nkind = "constant"\nstep_size = 0.5\n'

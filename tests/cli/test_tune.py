@@ -31,6 +31,7 @@ def table(path):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_tuning_is_confirmed_by_sgd_and_can_be_run_again(command, rule, field, factor):
     Path("config.toml").write_text(f"{CONFIG}[rule]\n{rule}")
     status, printed, progress = command("tune", "config.toml", "--out", "tuned")

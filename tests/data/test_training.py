@@ -99,6 +99,7 @@ def test_runs_under_jit_equal_direct_ones_on_a_large_table():
     )
 
 
+@pytest.mark.thorough
 def test_the_limit_is_the_papers_recipe(uneven):
     rows, targets = uneven.train.features, uneven.train.targets[:, 0]
     solution, (residual_sq,), *_ = np.linalg.lstsq(rows, targets)
@@ -122,6 +123,7 @@ def test_no_curve_converges_above_the_true_threshold(heavy, share):
         assert np.all(np.isposinf(np.array([curve.risk, curve.test_risk])[:, 1:]))
 
 
+@pytest.mark.thorough
 def test_heavy_rows_are_flagged_and_unit_rows_help(heavy):
     def predicted(problem):
         rule = hd.AdaGradNorm(5.0, 4 * hd.theory.stability_threshold(problem.limit()))

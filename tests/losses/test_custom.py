@@ -91,6 +91,7 @@ def test_a_hinge_has_kinks_that_depend_on_the_label():
     assert loss.drift(law)[0] == pytest.approx(stats.norm.pdf(0.5) / 2, rel=ACCURACY)
 
 
+@pytest.mark.thorough
 def test_a_kink_that_cannot_be_placed_is_refused():
     loss = hd.CustomLoss(lambda x, x_star, noise: jnp.abs(x**3 - x_star - noise) ** 0.6)
     with pytest.raises(ValueError, match="cannot get three digits"):

@@ -98,6 +98,7 @@ def test_five_digits_in_double_precision(name, limit):
     "name", thorough([name for name in CASES if name != "fifteen decades"], *SQUARES)
 )
 @pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.thorough
 def test_three_digits_in_single_precision(name, limit):
     with jax.enable_x64(False):
         curve = run(name, limit)
@@ -115,6 +116,7 @@ def test_three_digits_in_single_precision(name, limit):
         pytest.param(hd.Logistic(), "logistic", 0.5, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.thorough
 def test_matches_the_literal_ode(loss, name, noise, limit):
     problem = random_problem(300, loss, noise)
     problem, times = problem.limit() if limit else problem, [0, 0.004, 0.5, 6.8, 6.83, 12]
@@ -155,6 +157,7 @@ def test_the_optimum_is_a_fixed_point(loss):
     np.testing.assert_array_equal(curve.step_size, 1)
 
 
+@pytest.mark.thorough
 def test_a_zero_covariance_never_moves():
     curve = bare(hd.Problem(hd.LeastSquares(), 0 * UNIFORM, TEACHER), ADAGRAD, TIMES)
     np.testing.assert_allclose(curve.distance_sq, TEACHER @ TEACHER, rounding(1e-7))

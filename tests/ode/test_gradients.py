@@ -75,6 +75,7 @@ def quick(case, *chosen):
         for limit in (True, False)
     ],
 )
+@pytest.mark.thorough
 def test_rule_fields_noise_and_horizon(name, mode, limit):
     def predict(inputs, **options):
         rule, noise_std, horizon = inputs

@@ -75,6 +75,7 @@ def test_rodas_and_its_dense_output_have_order_five(lag):
         (hd.LeastSquares(), hd.SGD(hd.DoG(0.5, 2.0), 0.7, True, 0.1, average=hd.Ema(0.9))),
     ],
 )
+@pytest.mark.thorough
 def test_the_structured_solve_inverts_the_true_jacobian(loss, optimiser):
     problem = random_problem(5, loss, 0.3)
     source = gaussian_source(problem, all_modes(problem).on_device(), 3)
@@ -108,6 +109,7 @@ def test_the_structured_solve_inverts_the_true_jacobian(loss, optimiser):
     ],
     ids=lambda solver: type(solver).__name__,
 )
+@pytest.mark.thorough
 def test_any_diffrax_solver_agrees(solver):
     arguments = random_problem(8, noise_std=0.2).limit(), hd.AdaGradNorm(1.0, 1.0), [0, 1, 1, 3, 30]
     assert_curves_close(bare(*arguments, solver=solver), bare(*arguments), ACCURACY)

@@ -65,6 +65,7 @@ def assert_is_exact(optimiser, reference, problem, batch, steps, rtol=3e-3, **op
         (narrow(), 2.3, 0.5, 1024, 2000),
     ],
 )
+@pytest.mark.thorough
 def test_heavy_ball_ringing_included(problem, rate, momentum, batch, last):
     optimiser, reference = hd.SGD(rate, momentum), literal.sgd(rate, momentum)
     assert_is_exact(optimiser, reference, problem, batch, up_to(last))

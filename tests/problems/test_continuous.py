@@ -13,6 +13,7 @@ RULE = hd.Constant(0.5)
 
 
 @pytest.mark.parametrize(("beta", "delta", "rate"), [(0.2, 0.5, 0.5), (0.9, 0.3, 15.0)])
+@pytest.mark.thorough
 def test_a_power_law_is_right_at_the_last_time_allowed(beta, delta, rate):
     curve = hd.predict(hd.problems.power_law(beta, delta), hd.Constant(rate), [1e12])
     # The Laplace transform of the initial risk's density, raised by the noise that returns.

@@ -52,6 +52,7 @@ def test_pareto_has_its_exponential_integral(exponent):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_large_d_is_close_to_the_continuous_spectrum(family):
     finite, continuous = (
         hd.predict(family(d).limit(), hd.AdaGradNorm(1.0, 1.0), [0, 1, 10]) for d in (10**5, None)

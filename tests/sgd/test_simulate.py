@@ -104,6 +104,7 @@ def test_jit_and_vmap_give_the_same_runs_and_isolate_bad_members():
     assert np.all((curves.status == hd.Status.invalid)[2])
 
 
+@pytest.mark.thorough
 def test_a_traced_problem_takes_the_general_path():
     problem = random_problem(10)
     traced = eqx.filter_jit(hd.simulate)(problem, RULE, jnp.array([1.0]), key=KEY)
@@ -117,12 +118,14 @@ def test_a_diverged_run_is_not_followed_to_the_end():
     np.testing.assert_allclose(curve.steps, [0, 5e10], rtol=rounding(0))
 
 
+@pytest.mark.thorough
 def test_the_reduced_path_loses_no_progress_in_single_precision(single_precision):
     curve = hd.simulate(hd.problems.isotropic(10**6), hd.Constant(0.01), [1.0], key=KEY, runs=8)
     progress = 1 - np.asarray(curve.distance_sq[:, 0], float)
     assert abs(progress.mean() + np.expm1(-0.0199)) < 4.5 * standard_error(progress) < 1e-4
 
 
+@pytest.mark.thorough
 def test_the_general_path_loses_no_progress_in_single_precision():
     def run():
         problem = hd.Problem(hd.LeastSquares(), np.linspace(1, 2, 200), np.ones(200))
@@ -138,6 +141,7 @@ def test_the_general_path_loses_no_progress_in_single_precision():
     np.testing.assert_allclose(np.diff(single.step_size), np.diff(double.step_size), atol=2e-13)
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_steps():
     def memory(horizon):
         run = jax.jit(lambda key: hd.simulate(random_problem(), RULE, [horizon], key=key))

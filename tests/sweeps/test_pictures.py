@@ -15,6 +15,7 @@ pytestmark = pytest.mark.brief_runs
         ([1.00001, 1.00002, 2.0], ["1.00001", "1.00002", "2"]),
     ],
 )
+@pytest.mark.thorough
 def test_a_legend_tells_its_curves_apart_and_covers_none(values, expected):
     problem, times = hd.problems.isotropic(50), np.geomspace(0.1, 10, 5)
     figure, _ = pictures.curves(hd.sweep(problem, hd.AdaGradNorm(1.0, 1.0), times, {"b": values}))

@@ -226,6 +226,7 @@ def test_an_edited_objective_changes_the_fingerprint():
     assert first == same != other
 
 
+@pytest.mark.thorough
 def test_labelled_values_and_no_axes_at_all():
     problem = power_law(0.1, d=40)
     labelled = hd.sweep(problem, RULE, TIMES, {"eta": {"low": 0.1, "high": 1.0}})

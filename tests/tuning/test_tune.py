@@ -38,6 +38,7 @@ def grid_around(problem, points):
 @pytest.mark.parametrize(
     ("name", "points"), [("power law", 12), *(pytest.param(name, 64, marks=SLOW) for name in HARD)]
 )
+@pytest.mark.thorough
 def test_adagrad_beats_a_grid_from_starts_far_off(name, points):
     problem, horizon, batch = HARD[name]
     if name == "no noise" and not IS_DOUBLE:
@@ -97,6 +98,7 @@ def test_a_switch_among_the_discrete_steps_is_tuned():
 
 
 @pytest.mark.parametrize("x64", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_the_answer_does_not_depend_on_units(x64):
     @jax.enable_x64(x64)
     def tuned(k, x):
@@ -128,6 +130,7 @@ def test_the_best_constant_and_its_five_percent_range(horizon):
     np.testing.assert_allclose(np.exp(values), constant_excess(axes["step_size"], horizon), 1e-4)
 
 
+@pytest.mark.thorough
 def test_at_the_floor_the_time_to_get_there_is_minimised():
     tuned = hd.tune(QUIET, hd.Constant(0.01), 1e3)
     assert tuned.at_floor
@@ -162,6 +165,7 @@ def test_time_to_a_target():
         (lambda curve: 1e-9 * curve.excess_risk.mean(), lambda excess: 1e-9 * excess.mean(axis=0)),
     ],
 )
+@pytest.mark.thorough
 def test_other_objectives(objective, expected):
     values = expected(constant_excess(RATES[::20], np.linspace(0, 20, 201)[:, None]))
     tuned = hd.tune(NOISY, hd.Constant(1.0), 20.0, objective=objective)
@@ -169,6 +173,7 @@ def test_other_objectives(objective, expected):
 
 
 @pytest.mark.parametrize(("combine", "reduce"), [("mean", np.mean), ("worst", np.max)])
+@pytest.mark.thorough
 def test_one_setting_for_several_problems(combine, reduce):
     problems = [
         hd.problems.two_level(high=k, low=k, noise_std=w) for k, w in ((1, 1.0), (0.1, 0.1))
@@ -188,6 +193,7 @@ def test_a_bound_is_reached_and_reported(bound, edge):
 @pytest.mark.parametrize(
     ("frozen", "rule"), [("eta", hd.AdaGradNorm(1, 1e5)), ("b", hd.AdaGradNorm(1e7, 1))]
 )
+@pytest.mark.thorough
 def test_a_huge_frozen_field_makes_adagrad_the_best_constant(frozen, rule):
     tuned = hd.tune(NOISY, rule, 20.0, frozen=[frozen])
     assert tuned.value == pytest.approx(np.log(constant_excess(RATES, 20.0).min()), abs=1e-3)
