@@ -38,7 +38,7 @@ MARKS = {"extending": pytest.mark.thorough}
 )
 def test_the_code_on_a_page_runs(page):
     Path("page.py").write_text(code_in(page), encoding="utf-8")
-    assert runpy.run_path("page.py")["hd"].__name__ == "hdline"
+    assert runpy.run_path("page.py", run_name="__main__")["hd"].__name__ == "hdline"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -51,6 +51,7 @@ def test_links(page):
 @pytest.mark.slow
 def test_the_price_of_adaptivity(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example"])
-    finals = runpy.run_path(str(ROOT / "examples/price_of_adaptivity.py"))["finals"]
+    script = str(ROOT / "examples/price_of_adaptivity.py")
+    finals = runpy.run_path(script, run_name="__main__")["finals"]
     assert sorted(finals, key=finals.get) == ["free-form", "cosine", "AdaGrad-Norm", "constant"]
     assert Path("price_of_adaptivity.png").exists()
