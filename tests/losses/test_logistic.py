@@ -38,13 +38,28 @@ def test_means_match_brute_force_at_any_teacher_norm_and_any_error(norm, log_err
         curvature * e**2 * (1 / 2 + (1 - 2 * expit(s)) * e / 6),
         np.logaddexp(0, s + e) - np.logaddexp(0, s) - e * expit(s),
     )
-    _, risk, excess, fisher, alpha, beta = means(size**2, correlation * size * norm, norm**2)
+    with jax.enable_x64(True):
+        found = jax.device_get(means(size**2, correlation * size * norm, norm**2))
+    _, risk, excess, fisher, alpha, beta = found
     assert risk == pytest.approx(mean(np.logaddexp(0, s + e) - (s + e) * expit(s)), rel=1e-6)
     np.testing.assert_allclose(excess, mean(divergence), rtol=1e-6)
     np.testing.assert_allclose(fisher, mean(slope**2), rtol=1e-6)
     np.testing.assert_allclose(alpha, mean(expit(s + e) * expit(-s - e)), rtol=1e-6)
     expected = mean(slope * (1 - expit(s + e) - expit(s)))
     np.testing.assert_allclose(beta, expected, rtol=1e-6, atol=1e-7 * size * alpha)
+
+
+def test_single_precision_keeps_four_digits_even_along_a_large_teacher():
+    rng = np.random.default_rng(1)
+    norm, size = 10 ** rng.uniform([[-1], [-3]], [[1.5], [1.3]], (2, 5000))
+    correlation = np.tanh(rng.normal(0, 2, 5000))
+    sums = np.float32([size**2, correlation * size * norm, norm**2])
+    with jax.enable_x64(False):
+        single = jax.device_get(jax.vmap(means)(*sums))
+    with jax.enable_x64(True):
+        double = jax.device_get(jax.vmap(means)(*sums.astype(float)))
+    np.testing.assert_allclose(single[:5], double[:5], rtol=1e-4)
+    assert np.all(np.abs(single[5] - double[5]) <= 1e-4 * (np.abs(double[5]) + size * double[4]))
 
 
 @pytest.mark.parametrize(("norm", "noise_std"), [(0.1, 3.0), (2.0, 1.0), (30.0, 2.0), (1.0, 20.0)])

@@ -153,8 +153,10 @@ class Logistic(AbstractLoss):
 
     def fisher(self, law: Gaussian) -> Scalar:
         dd, dy, yy = law.against_label()
+        # δ matters only where σ is steep, so its variance is taken given that y is near zero.
+        where_steep = dd - dy**2 / (yy + math.pi**2 / 3)
         # Here the far form's rounding meets the near form's truncation.
-        near = dd < 20 * epsilon() ** (1 / 3)
+        near = where_steep < 20 * epsilon() ** (1 / 3)
         soft = jnp.where(
             near,
             _near_gap(jnp.where(near, dd, 0), jnp.where(near, dy, 0), yy),
