@@ -66,6 +66,8 @@ def advance(
 
         def save(carry: tuple[Run, Array]) -> tuple[Run, Array]:
             (learner, readings, blown_up), i = carry
+            # XLA would otherwise move the reading out of this loop, and so make it in every block.
+            learner, i = jax.lax.optimization_barrier((learner, i))
             offset = saves.offsets[i]
             # The next step may never be taken, but its step size is reported.
             reading, valid = trainer.read(learner, before + offset, sample_at(samples, offset))
