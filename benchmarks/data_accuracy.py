@@ -1,4 +1,4 @@
-"""Print the tables of docs/data.md: python -m benchmarks.data_accuracy curves|tuning FOLDER.
+"""Score hdline on real tables: python -m benchmarks.data_accuracy curves|tuning FOLDER.
 
 FOLDER holds Fashion-MNIST's idx files.
 """

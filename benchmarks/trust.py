@@ -1,6 +1,6 @@
 """Score `predict` against independent real runs, where the bare model fails.
 
-    python -m benchmarks.trust map docs/images/trust.png
+    python -m benchmarks.trust map FILE
     python -m benchmarks.trust score [SEED]
 
 The doubt's weights were fitted on the random cases of seed 0. The score uses another.
