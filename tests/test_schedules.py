@@ -120,3 +120,17 @@ def test_the_last_step_size_of_a_run_is_checked_too():
 def test_bad_schedules_are_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+@pytest.mark.thorough
+def test_with_momentum_a_short_run_takes_every_one_of_too_many_pulses():
+    rates = np.full(1001, 1e-5)
+    rates[:300:2], rates[700] = 1e-3, 0.02
+    optimiser = hd.SGD(lambda count: jnp.asarray(rates)[count], 0.5)
+    # E x², E xv and E v² for K = I in 4 dimensions, where E‖g‖² is 6‖x‖².
+    xx, xv, vv = 1.0, 0.0, 0.0
+    for rate in rates[:1000]:
+        xv, vv = 0.5 * xv + xx, 0.25 * vv + xv + 6 * xx
+        xx, xv = xx - 2 * rate * xv + rate**2 * vv, xv - rate * vv
+    curve = hd.predict(hd.problems.isotropic(4), optimiser, steps=[1000])
+    assert curve.risk[0] == pytest.approx(xx / 2, rel=1e-4)

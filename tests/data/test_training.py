@@ -209,3 +209,11 @@ def test_the_best_stopping_time_comes_before_overfitting():
     assert best.value < 0.8 * curve.test_risk[-1]
     with pytest.raises(ValueError, match="needs a DataProblem with test"):
         hd.tune(hd.DataProblem(rows, targets), best.rule, 1.0, objective="test_risk")
+
+
+@pytest.mark.thorough
+def test_a_brief_rise_past_the_threshold_is_no_divergence_whatever_is_saved(heavy):
+    rule = hd.schedules.Piecewise(heavy.threshold(1) * np.array([0.1, 1.05]), [99.0])
+    late, whole = (bare(heavy, rule, times) for times in ([100.0, 100.0], [0.0, 100.0]))
+    assert late.status == whole.status == hd.Status.untrusted
+    assert late.risk[-1] == pytest.approx(float(whole.risk[-1]))

@@ -168,3 +168,22 @@ def test_sign_descent_keeps_every_coordinate_of_a_repeated_eigenvalue():
     problem = hd.problems.isotropic(50, teacher_norm=0, noise_std=1.0)
     runs = hd.simulate(problem, PEERS["a user's sign descent"][0], steps=[1], key=KEY)
     assert runs.distance_sq[0, 0] == pytest.approx(50 * 0.013**2, rel=1e-5)
+
+
+def test_an_update_that_can_leave_the_span_of_the_rows_is_refused():
+    rows = np.random.default_rng(0).standard_normal((5, 20))
+    optimiser = own.of_gradient(own.NOT_LINEAR["sign"])(0.1)
+    with pytest.raises(ValueError, match="outside the span of the rows"):
+        hd.simulate(hd.DataProblem(rows, rows[:, 0]), optimiser, steps=[10], key=KEY)
+
+
+@pytest.mark.thorough
+@pytest.mark.brief_runs
+def test_reported_sees_the_weights_themselves():
+    class Clipped(own.of_gradient(lambda gradient, step: gradient)):
+        def reported(self, x, buffers):
+            return jnp.clip(x, -0.25, 0.25)
+
+    problem = hd.Problem(hd.LeastSquares(), np.ones(3), np.full(3, 2.0), np.ones(3))
+    runs = hd.simulate(problem, Clipped(0.1), steps=[0], key=KEY)
+    assert runs.distance_sq[0, 0] == pytest.approx(3 * (2 - 0.25) ** 2)

@@ -75,7 +75,7 @@ class Controlled(diffrax.AbstractAdaptiveSolver):
             peak, corner = _peak_and_corner(args, path, t0, t1, y0.summary, y1.summary)
             excess = jnp.maximum(excess, corner / (_PEAK_SLACK * tolerance))
             y1 = args.with_peak(y1, peak)
-        # A step that rounding cannot shorten has to do.
+        # Accept a step that spans only a few floats, since it cannot be shortened.
         excess = jnp.where(t1 - t0 <= 4 * epsilon() * t0, 0.01 * jnp.minimum(excess, 1), excess)
         excess = jnp.where(jnp.all(jnp.isfinite(y1.summary)), excess, jnp.inf)
         error = jax.tree.map(lambda x: jnp.full_like(x, jax.lax.stop_gradient(excess)), y1)
@@ -147,7 +147,7 @@ def _relative_error(system: System, y0: State, y1: State, estimates: State) -> S
 
 @final
 class _Controller(diffrax.PIDController):
-    """It stops the solve if a step no longer than `shortest` fails. Steps end on any `grid`."""
+    """Stops if a step of at most `shortest` is rejected. Steps end on multiples of any `grid`."""
 
     grid: Scalar | None = None
     shortest: Scalar | float = 0.0

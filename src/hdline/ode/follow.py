@@ -120,6 +120,7 @@ def _in_turns(
     # The solver stops at each of the `breaks`. Those that are `jumps` are crossed by exact steps.
     before_jumps, has_ode = jnp.full(1, jnp.inf), is_smooth(system.optimiser)
     if breaks is not None and jumps is not None:
+        has_ode &= ~jnp.any(jnp.isnan(breaks))  # The ODE could skip jumps that are not listed.
         # In float32, a late break can lie where the time no longer tells steps apart.
         is_resolved = 16 * epsilon() * breaks < source.step_length
         whole = steps_at(jax.lax.stop_gradient(breaks), source.d, source.batch_size)
@@ -136,7 +137,7 @@ def _in_turns(
         last = jnp.minimum(
             steps[-1], jnp.min(jnp.where(before_jumps < first, jnp.inf, before_jumps))
         )
-        last = jnp.maximum(first, last) if has_ode else first
+        last = jnp.where(has_ode, jnp.maximum(first, last), first)
         t0, t1 = source.time_of(first), source.time_of(last)
         wanted = jnp.where(steps <= first, t0, jnp.where(steps > last, t1, times))
         solved = solve_ode(system, (y, met), t0, wanted, breaks, saves.record, method)

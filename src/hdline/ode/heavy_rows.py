@@ -6,6 +6,7 @@ lower, and the model does not see it coming.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
@@ -19,6 +20,7 @@ from hdline.support.numerics import Scalar
 
 SAFE_SHARE = 0.9
 """`tune` stays within this share of the threshold. Rows this even count as Gaussian."""
+_SAMPLES = 64
 
 
 class TableVerdict(NamedTuple):
@@ -28,7 +30,7 @@ class TableVerdict(NamedTuple):
     """Whether γ stayed within `SAFE_SHARE` of the threshold."""
 
 
-def judge(system: System, highest: Scalar, step_sizes: Array, last_step: Scalar) -> TableVerdict:
+def judge(system: System, highest: Scalar, last_step: Scalar) -> TableVerdict:
     """For a curve whose γ was never above `highest`."""
     source, optimiser = system.source, system.optimiser
     assert isinstance(source, TableSource)
@@ -51,8 +53,10 @@ def judge(system: System, highest: Scalar, step_sizes: Array, last_step: Scalar)
     # `unseen` of s, and so it misses half of that factor once s is 1/(1 + unseen).
     unseen = jnp.clip(jnp.abs(1 - evenness), effective_rank(source, 1) ** -0.5, 1)
     is_doubtful = is_above(1 / (1 + unseen)) & (unseen > 1 - SAFE_SHARE)
-    is_constant = jnp.all(step_sizes == highest) & (not system.is_adaptive)
-    diverges = must_diverge(source, optimiser) | (
-        is_constant & must_diverge(source, optimiser, highest)
-    )
+    diverges = must_diverge(source, optimiser)
+    if not system.is_adaptive:  # A schedule that stays at its highest is a constant rate.
+        times = source.time_of(last_step) * jnp.linspace(0, 1, _SAMPLES)
+        step_sizes = jax.vmap(system.step_size, (0, None))(times, system.initial_state().summary)
+        is_constant = jnp.all(step_sizes >= (1 - 1e-6) * highest)
+        diverges |= is_constant & must_diverge(source, optimiser, highest)
     return TableVerdict(is_doubtful, diverges, ~is_above(SAFE_SHARE) | system.is_adaptive)

@@ -32,7 +32,7 @@ _ARGUMENTS = _table("""0; 3.0;
     2.8029986275628964 0.5072464736228206 -0.3988312541770524 -0.04721187230404641;
     -7.502846399306121 2.561846144803919 -11.627539656261098 -0.18268767659942256
     0.030198172008377946""")
-# The last two stages and the solution each add the stage before to the argument before.
+# The inputs of the last two stages, and the solution, are each the last input plus the last stage.
 *_LAST, _SOLUTION = _ARGUMENTS[5] + np.cumsum(np.eye(9)[5:8], axis=0)
 _COUPLINGS = _table("""0; -14.155112264123755;
     -17.97296035885952 -2.859693295451294;
@@ -80,7 +80,7 @@ class _DenseOutput(diffrax.AbstractLocalInterpolation):
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
         if t1 is not None:
             return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
-        # Under `vmap` a member is also read when another saves. An overflow then spoils gradients.
+        # Under `vmap` this may be read far outside the step, where overflow gives NaN gradients.
         theta = jnp.clip(ratio(t0 - self.t0, self.t1 - self.t0), -1, 2)
         weights: Any = functools.reduce(
             lambda total, row: theta * (total + row), _POWERS[::-1].astype(theta.dtype), 0

@@ -105,9 +105,7 @@ def solve(
         misleading = blew_up & (system.is_adaptive and not source.is_limit)
     else:
         assert steps is not None
-        is_near, diverged, is_safe = heavy_rows.judge(
-            system, y.highest_step_size, readings.step_size, steps[-1]
-        )
+        is_near, diverged, is_safe = heavy_rows.judge(system, y.highest_step_size, steps[-1])
         doubtful, misleading = doubtful | is_near, blew_up & ~diverged
         # The model's own threshold can be far above the true one, so its curve may converge.
         lost, blew_up = lost | (diverged & (path.t > 0)), blew_up | diverged

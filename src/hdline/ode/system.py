@@ -174,7 +174,7 @@ class System(eqx.Module):
         return self.layout.value(summary, RISK) > self.blow_up_level
 
     def settled(self, y: State, step_size: Scalar) -> State:
-        """The state after a step that ended at this γ, rid of rounding in its carried sums."""
+        """The state with its sums worked out again from the moments, and any highest γ updated."""
         if y.highest_step_size is not None:
             highest = jnp.maximum(y.highest_step_size, step_size)
             y = y._replace(highest_step_size=jax.lax.stop_gradient(highest))

@@ -86,7 +86,7 @@ class Ensemble:
         return RunState(errors, accumulators, peak, as_argument(self._clock * length * gain))
 
     def _tick(self, saves: np.ndarray, step_sizes: np.ndarray) -> None:
-        """Add up γ over the steps, from its values at the saves. A table's model needs little."""
+        """Add up γ from its values at the saves. Only a table's noise reads this, and roughly."""
         steps = np.append(self._last[0], saves)
         values = np.column_stack([self._last[1], step_sizes])
         with np.errstate(invalid="ignore"):

@@ -31,7 +31,7 @@ class Draws(NamedTuple):
 @final
 class GaussianSampler(AbstractSampler):
     hidden: Float[Array, " eigenspaces"]
-    """From `Coordinates`."""
+    """For each reduced eigenspace, the dimensions that its χ² draw stands for."""
     unscaled: Modes
     """The source's modes in the user's units, once `prepared` with the error from the optimum."""
 

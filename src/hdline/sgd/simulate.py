@@ -91,10 +91,12 @@ def plan_for(
     batch_size = check_count("batch_size", batch_size, MAX_BATCH_SIZE)
     # A stack of settings all have the structure of the first.
     first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, rule) if settings else rule
+    is_linear = _is_linear(first)
+    is_allowed = _check_coordinates(problem, first, is_linear)
     if isinstance(problem, DataProblem):
-        sampler, is_allowed = row_sampler(problem, as_optimiser(rule), batch_size), True
+        sampler = row_sampler(problem, as_optimiser(rule), batch_size)
     else:
-        sampler, is_allowed = _gaussian_sampler(problem, first, batch_size)
+        sampler = _gaussian_sampler(problem, first, batch_size, is_linear)
     steps, limit = steps_at(times, problem.d, batch_size), float(_MAX_BLOCKS * sampler.block_length)
     enforce({f"The last time must be at most {limit:.1e} steps away.": steps[-1] < limit})
     stops = Stops(*(part.astype(np.int32) for part in divmod(steps, sampler.block_length)))
@@ -126,24 +128,42 @@ def row_sampler(problem: DataProblem, optimiser: AbstractOptimiser, batch_size: 
 
 
 def _gaussian_sampler(
-    problem: Problem, rule: AnyRule, batch_size: int
-) -> tuple[GaussianSampler, Array | bool]:
-    """The sampler, and whether a traced optimiser may be run in K's eigenvectors."""
-    vectors, is_allowed = 1, True
+    problem: Problem, rule: AnyRule, batch_size: int, is_linear: Array | bool
+) -> GaussianSampler:
+    vectors = 1
     if isinstance(rule, AbstractOptimiser):
-        with jax.ensure_compile_time_eval():
-            (is_linear,) = [True] if rule.is_known_linear else _linearity(rule).values()
-        is_allowed = is_linear if problem.is_rotated else True
-        message = (
-            f"{type(rule).__name__} is not linear, so it depends on the model's coordinates, "
-            "and this problem keeps only K's eigenvalues. Use a DataProblem, or a diagonal K."
-        )
-        enforce({message: is_allowed})
         is_reducible = not is_traced(is_linear) and np.asarray(is_linear)
         vectors = len(anchor_of(rule)) if is_reducible else None
     modes, hidden = coordinates_of(problem, vectors)
     source = GaussianSource(**shared_fields(problem, modes, batch_size))
-    return GaussianSampler(source, batch_size, hidden, modes), is_allowed
+    return GaussianSampler(source, batch_size, hidden, modes)
+
+
+def _check_coordinates(problem: AnyProblem, rule: AnyRule, is_linear: Array | bool) -> Array | bool:
+    """Whether the problem keeps every coordinate that this optimiser needs."""
+    if isinstance(problem, DataProblem):
+        needs_linear = len(problem.basis.eigenvalues) < problem.d
+        reason = (
+            "it can move the weights outside the span of the rows, where results are not read. "
+            "Use features that are linearly independent."
+        )
+    else:
+        needs_linear = problem.is_rotated
+        reason = (
+            "it depends on the model's coordinates, and this problem keeps only K's eigenvalues. "
+            "Use a DataProblem, or a diagonal K."
+        )
+    is_allowed = is_linear if needs_linear else True
+    enforce({f"{type(rule).__name__} is not linear, so {reason}": is_allowed})
+    return is_allowed
+
+
+def _is_linear(rule: AnyRule) -> Array | bool:
+    if not isinstance(rule, AbstractOptimiser) or rule.is_known_linear:
+        return True
+    with jax.ensure_compile_time_eval():
+        (is_linear,) = _linearity(rule).values()
+    return is_linear
 
 
 _linearity = eqx.filter_jit(linearity)

@@ -93,7 +93,7 @@ def _by_gram(
 
     vectors, at_origins = learner.vectors.value, outputs_of(trainer.origins)
     # Plain SGD moves along its examples alone.
-    starts = [] if trainer.optimiser.is_plain else _added(trainer.origins, vectors)
+    starts = [] if trainer.optimiser.is_plain else trainer.values(learner)
     units = list(jnp.eye(len(vectors), len(starts)))
 
     def step(k: Array, now: _Stretch) -> _Stretch:

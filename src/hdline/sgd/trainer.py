@@ -18,7 +18,7 @@ from hdline.support.numerics import Scalar, Total
 
 
 class RuleState(NamedTuple):
-    """What the rule keeps, and whether it has had a meaning so far."""
+    """The rule's accumulators and running maximum, and whether its requirements always held."""
 
     accumulators: Total
     peak: Scalar | None
@@ -57,10 +57,14 @@ class Trainer(eqx.Module):
         vectors, sampler = learner.vectors, self.sampler
         gradient, batch = sampler.gradient(learner.position, sample)
         decision, rule_state = self.adapt(learner, self.observe(learner, step), batch)
-        values = [origin + own for origin, own in zip(self.origins, vectors.value, strict=True)]
-        changes = self.changes(values, gradient, decision, step)
-        # Only for repeated eigenvalues does the sampler add anything: a turn of its coordinates.
+        changes = self.changes(self.values(learner), gradient, decision, step)
+        # With repeated eigenvalues, the sampler adds a rotation. See `sgd/coordinates.py`.
         return Learner(vectors.add(sampler.rotated(vectors.value, changes)), rule_state)
+
+    def values(self, learner: Learner) -> list[Array]:
+        """The weights and buffers themselves, with their origins added back."""
+        pairs = zip(self.origins, learner.vectors.value, strict=True)
+        return [origin + own for origin, own in pairs]
 
     def adapt(self, learner: Learner, obs: Observables, batch: Batch) -> tuple[Decision, RuleState]:
         """The step size and any clipping for this batch, and the rule's state after the step."""
@@ -122,7 +126,7 @@ class Trainer(eqx.Module):
         sampler, obs = self.sampler, self.observe(learner, step)
         _, batch = sampler.gradient(learner.position, sample)
         (step_size, *_), rule_state = self.adapt(learner, obs, batch)
-        reported = self.optimiser.reported_vector(learner.vectors.value)
+        reported = self._reported(learner)
         obs = obs if reported is learner.position else self.observe(learner, step, reported)
         error, teacher = sampler.error(reported), sampler.source.modes.teacher
         statistics = statistics_of(
@@ -130,6 +134,13 @@ class Trainer(eqx.Module):
         )
         readings = Readings.of(obs, sampler.test_risk(reported), step_size, statistics, None)
         return readings, rule_state.valid
+
+    def _reported(self, learner: Learner) -> Array:
+        """The reported weights, as a position. Only a linear map can skip the origins."""
+        position = self.optimiser.reported_vector(learner.vectors.value)
+        if position is learner.position or self.optimiser.is_known_linear:
+            return position
+        return self.optimiser.reported_vector(self.values(learner)) - self.origins[0]
 
     def squared_error(self, learner: Learner) -> Scalar:
         """Σ λ_i E_i² in the source's units, in which it starts at 1 or less."""
