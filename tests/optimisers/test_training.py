@@ -73,7 +73,8 @@ def test_to_optax_takes_optaxs_steps(name):
 @pytest.mark.brief_runs
 def test_simulate_takes_optaxs_steps(name):
     # With a single row, every batch gives the same gradient.
-    row, test = np.array([0.8, -0.5, 0.3]), np.array([[1.6, -1.0, 0.6]])
+    size = 1 if "sign" in name else 3  # An update that is not linear needs independent features.
+    row, test = np.array([0.8, -0.5, 0.3])[:size], np.array([[1.6, -1.0, 0.6]])[:, :size]
     problem = hd.DataProblem(row[None], [2.0], start=0.5 * row, test=(test, [1.0]))
     runs = hd.simulate(problem, PEERS[name][0], steps=[25], key=KEY, batch_size=2)
     x = by_optax(name, jnp.asarray(0.5 * row), lambda x: (jnp.sum(row * x) - 2) * row, 25)
