@@ -143,7 +143,8 @@ def test_isotropic_finite_d_is_a_geometric_sequence(d, batch, share):
     problem = hd.problems.isotropic(d)
     curve = bare(problem, hd.Constant(gamma), steps * batch / d, batch_size=batch)
     np.testing.assert_array_equal(curve.steps, steps)
-    np.testing.assert_allclose(curve.risk, factor**steps / 2, rtol=by_precision(1e-9, ACCURACY))
+    floor = by_precision(0, 2 * np.finfo(np.float32).eps ** 2)  # Where the squared error stops.
+    np.testing.assert_allclose(curve.risk, factor**steps / 2, by_precision(1e-9, ACCURACY), floor)
     np.testing.assert_allclose(curve.learning_rate, gamma * batch / d, rounding(1e-7))
 
 
