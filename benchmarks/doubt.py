@@ -9,7 +9,7 @@ import itertools
 import jax
 import numpy as np
 
-from benchmarks.trust_cases import cases, gaps, real_runs
+from benchmarks.trust_cases import KINDS, cases, gaps, real_runs
 from hdline.dynamics.inputs import compressed_source
 from hdline.ode.integrate import Method, default_rtol
 from hdline.ode.solve import Extras, solve
@@ -20,7 +20,15 @@ jax.config.update("jax_enable_x64", True)
 
 MARGIN = 1.25
 """The least doubt for a bad case. Its excess over 1 is room for cases that the fit has not seen."""
-GRID = np.geomspace(0.1, 1000, 41)
+GRID = np.geomspace(1, 10, 11) / (2 * TOLERANCE)
+"""A variance v of the log risk moves its mean by v/2, so a lower weight would let too much pass."""
+
+
+def fitting_cases():
+    """Spectra of a few levels are the quickest to run, so there are more of them."""
+    yield from cases(seed=0, each=8)
+    for kind in KINDS:
+        yield from cases(seed=2, each=16 if kind[0] == "levels" else 8, kinds=[kind])
 
 
 def bare(case):
@@ -51,6 +59,6 @@ def fit(errors, causes):
 
 
 if __name__ == "__main__":
-    found = filter(None, map(measure, cases(seed=0, each=8)))
+    found = filter(None, map(measure, fitting_cases()))
     errors, causes = map(np.array, zip(*found, strict=True))
     print(f"WEIGHTS = {tuple(float(f'{w:.2g}') for w in fit(errors, causes))}")

@@ -3,7 +3,7 @@
     python -m benchmarks.trust map FILE
     python -m benchmarks.trust score [SEED]
 
-The doubt's weights were fitted on the random cases of seed 0. The score uses another.
+The doubt's weights were fitted on the random cases of seeds 0 and 2. The score uses another.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 
 import hdline as hd
-from benchmarks.timing import heading, once
+from benchmarks.timing import heading, once, row
 from benchmarks.trust_cases import Case, cases, gaps, real_runs
 
 jax.config.update("jax_enable_x64", True)
@@ -30,6 +30,8 @@ class Result(NamedTuple):
 
     bare_error: float
     error: float
+    unexplained: float
+    """The error that is left once the standard error that `predict` states is counted too."""
     is_doubted: bool
     has_nan: bool
     solves: float
@@ -49,10 +51,10 @@ def compare(case):
         solves = once(lambda: predict(True))[0] / min(
             once(lambda: predict(False))[0] for _ in "abc"
         )
-    errors = (gaps(c.excess_risk, samples) for c in (bare, curve))
     return Result(
-        next(errors).max(),
-        next(errors)[is_known].max(initial=0),
+        gaps(bare.excess_risk, samples).max(),
+        gaps(curve.excess_risk, samples)[is_known].max(initial=0),
+        gaps(curve.excess_risk, samples, curve.standard_error)[is_known].max(initial=0),
         is_doubted,
         not is_known.all(),
         solves,
@@ -99,14 +101,14 @@ def draw_map(path):
         results = [
             [compare(Case(("map",), *build(d, x), TIMES, 1)) for d in DIMENSIONS] for x in rows
         ]
-        bare = np.array([[result.bare_error for result in row] for row in results])
+        bare = np.array([[result.bare_error for result in line] for line in results])
         options = {"cmap": "YlOrRd", "norm": LogNorm(0.01, 30), "origin": "lower", "aspect": "auto"}
         ax.imshow(bare.clip(0.01, 3), **options)
-        for row, column in np.ndindex(bare.shape):
-            result = results[row][column]
+        for y, x in np.ndindex(bare.shape):
+            result = results[y][x]
             after = f"\n→ {percent(result.error)}{'*' * result.has_nan}" * result.is_doubted
             text = percent(result.bare_error) + after
-            ax.text(column, row, text, ha="center", va="center", fontsize="x-small")
+            ax.text(x, y, text, ha="center", va="center", fontsize="x-small")
             worst, with_nan = max(worst, result.error), with_nan + result.has_nan
         ax.set_xticks(range(len(DIMENSIONS)), DIMENSIONS)
         ax.set_yticks(range(len(rows)), [f"{x:g}" for x in rows])
@@ -117,17 +119,18 @@ def draw_map(path):
 
 
 def summarise(results):
-    bare, errors, is_doubted, has_nan, solves = map(np.array, zip(*results, strict=True))
-    heading(f"of {len(results)} cases", "the bare model", "`predict`")
+    *errors, is_doubted, has_nan, solves = map(np.array, zip(*results, strict=True))
+    bare = errors[0]
+    heading(f"of {len(results)} cases", "the bare model", "`predict`", "with its own error counted")
     for name, limit in (("over 10% off", 0.1), ("over 25% off", 0.25)):
-        print(f"| {name} | {np.sum(bare > limit)} | {np.sum(errors > limit)} |")
-    print(f"| with a NaN | | {has_nan.sum()} |\n")
-    print(f"Doubted: {is_doubted[bare > 0.1].mean():.0%} of the cases over 10% off,", end=" ")
+        row(name, *(np.sum(each > limit) for each in errors))
+    row("with a NaN", "", has_nan.sum(), "")
+    print(f"\nDoubted: {is_doubted[bare > 0.1].mean():.0%} of the cases over 10% off,", end=" ")
     print(f"and {is_doubted[bare <= 0.1].mean():.0%} of the others.")
     print(f"A real start took {np.median(solves[is_doubted]):.0f} bare solves in the median.")
 
 
-def score(seed=2):
+def score(seed=3):
     results = []
     for case in cases(int(seed), each=5):
         with contextlib.suppress(ValueError):  # The rule has no meaning on this problem.

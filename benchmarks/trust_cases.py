@@ -147,11 +147,14 @@ def real_runs(case):
     return np.asarray(real.excess_risk)[np.asarray(real.status != hd.Status.invalid)]
 
 
-def gaps(predicted, samples):
-    """The relative error in excess risk at each time, less three of the runs' standard errors."""
+def gaps(predicted, samples, own_error=0.0):
+    """The relative error in excess risk at each time, less three standard errors.
+
+    These are the runs', with any `own_error` of the prediction added in quadrature.
+    """
     predicted = np.asarray(predicted)
     with np.errstate(all="ignore"):
-        mean, error = samples.mean(0), samples.std(0) / np.sqrt(len(samples))
+        mean, error = samples.mean(0), np.hypot(samples.std(0) / np.sqrt(len(samples)), own_error)
         gap = np.maximum(np.abs(predicted - mean) - 3 * error, 0) / mean
     is_deep = np.maximum(predicted, mean) < 1e-20 * mean[0]
     return np.where(is_deep | (predicted == mean), 0, np.nan_to_num(gap, nan=np.inf))

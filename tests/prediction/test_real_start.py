@@ -101,17 +101,54 @@ def test_a_model_that_is_not_in_doubt_makes_no_runs(problem):
     np.testing.assert_array_equal(curve.standard_error, 0)
 
 
-@pytest.mark.thorough
-def test_a_top_mode_past_its_own_threshold_is_doubted():
+def with_top(top, d, loss=None, noise_std=0.0):
+    """These eigenvalues and then ones, scaled to a mean of one, from a risk of a half."""
+    lam = np.append(top, np.ones(d - len(top)))
+    return hd.Problem(
+        loss or hd.LeastSquares(), lam / lam.mean(), np.full(d, d**-0.5), None, noise_std
+    )
+
+
+EASILY_MISSED = {
     # The effective rank is over 100, but the one unstable mode soon carries the whole gradient.
-    problem = hd.problems.two_level(400, high=20, low=1, fraction=1 / 400, noise_std=0.4)
-    arguments, options = (problem, hd.AdaGradNorm(1.0, 2.2)), {"steps": range(16), "batch_size": 32}
+    "a top mode past its own threshold": (
+        hd.problems.two_level(400, high=20, low=1, fraction=1 / 400, noise_std=0.4),
+        hd.AdaGradNorm(1.0, 2.2),
+        32,
+    ),
+    # The accumulator hardly varies by itself, but the runs that burst fill it and are tamed.
+    "a short burst of growth": (
+        with_top([270, 135], 1200, noise_std=0.7),
+        hd.RMSpropNorm(0.435, 1.46, 1.96),
+        1,
+    ),
+    # Runs pass through the trough at different steps, so their mean stays above it.
+    "a trough under momentum": (with_top([], 3, hd.Huber(0.5)), hd.SGD(0.25, 0.75), 32),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", EASILY_MISSED)
+def test_a_model_that_is_off_for_only_a_few_steps_is_doubted(name):
+    *arguments, batch_size = EASILY_MISSED[name]
+    options = {"steps": range(32), "batch_size": batch_size}
     runs, model = (
         hd.simulate(*arguments, key=KEY, runs=2048, **options),
         bare(*arguments, **options),
     )
     assert gaps(model.excess_risk, runs.excess_risk).max() > 0.1
     assert model.status == hd.Status.untrusted
+
+
+@pytest.mark.slow
+def test_a_small_error_that_would_add_up_stops_the_hand_over():
+    # Clipping's mean step is a little off here, by too little to show in one octave.
+    lam = RANKS**-1.57
+    problem = hd.Problem(hd.LeastSquares(), lam, np.full(len(lam), lam.sum() ** -0.5))
+    rule = hd.SGD(1.0, clip=0.05)
+    runs = hd.simulate(problem, rule, steps=LONG, key=KEY, runs=128).excess_risk
+    assert gaps(bare(problem, rule, steps=LONG).excess_risk, runs).max() > 0.15
+    assert gaps(hd.predict(problem, rule, steps=LONG).excess_risk, runs).max() < 0.1
 
 
 def test_the_doubt_does_not_depend_on_the_save_times():

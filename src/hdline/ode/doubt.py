@@ -6,7 +6,7 @@ model itself says how large each spread is, and nudging its state says how much 
 A bias is of second order, so it goes as the square of spread times response.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from hdline.problems.sources import AbstractSource
 from hdline.results import steps_at
 from hdline.support.numerics import Scalar, is_double, ratio, root
 
-WEIGHTS = (7.9, 25.0, 3.2)
+WEIGHTS = (5.0, 7.9, 7.9)
 """On the three `causes`, so that a sum above 1 is doubt. `benchmarks/doubt.py` fits them."""
 PROBES = 20
 _NUDGE = 0.01
@@ -53,8 +53,8 @@ class _Local(NamedTuple):
 
     levels: Float[Array, "3"]
     """The excess risk, the noise I and γ, all of which magnify an error as they change."""
-    kicks: Float[Array, " accumulators"]
-    """The standard deviation that one batch adds to each accumulator."""
+    gains: Float[Array, " accumulators"]
+    """What a batch of the mean size adds to each accumulator."""
     forgetting: Float[Array, " accumulators"]
     """The share of itself that each loses in a step."""
     responses: Float[Array, " accumulators"]
@@ -63,6 +63,12 @@ class _Local(NamedTuple):
     """The variance of γ that comes from the sums and from the batch in hand."""
     of_loss: Scalar
     """That of the loss's curvature, and the bias that comes straight from its shape."""
+    of_risk: Scalar
+    """That of the excess risk, from the few directions that its noise lies in."""
+    of_batch: Scalar
+    """That of a batch's ‖g‖²."""
+    of_growth: Scalar
+    """That of the risk which a batch adds. It lies in fewer directions than ‖g‖² does."""
 
 
 def causes(system: System, summaries: Array, steps: Array) -> Float[Array, "intervals 3"]:
@@ -72,34 +78,53 @@ def causes(system: System, summaries: Array, steps: Array) -> Float[Array, "inte
     """
     local = jax.vmap(lambda summary, step: _local(system, summary, step))(summaries, steps)
 
-    def larger(values: Array) -> Array:
-        return jnp.maximum(values[:-1], values[1:])
-
     # Changing γ by a factor is like changing time by it. So the risk responds to γ as it does to
     # the step count, which is strongly during a steep fall or a burst of growth.
     logs = jnp.log(jnp.maximum(local.levels, jnp.finfo(local.levels.dtype).tiny))
     changes = jnp.diff(logs, axis=0) * jnp.array([-1, 1, int(system.is_adaptive)])
     leverage = 1 + ratio(jnp.maximum(jnp.max(changes, axis=1), 0), jnp.diff(jnp.log1p(steps)))
 
-    def gather(spread: Array, interval: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        count, kicks, forgetting = interval
-        held = jnp.where(
-            forgetting > 0, ratio(-jnp.expm1(-2 * forgetting * count), 2 * forgetting), count
-        )
-        spread = jnp.hypot(spread * jnp.exp(-forgetting * count), kicks * root(held))
-        return spread, spread
-
-    counts, kicks = jnp.diff(steps), (local.kicks[:-1] + local.kicks[1:]) / 2
-    _, spreads = jax.lax.scan(gather, 0 * kicks[0], (counts, kicks, local.forgetting[1:]))
-    of_accumulators = jnp.sum(jnp.abs(local.responses[1:]) * spreads, axis=1) ** 2
-    # A spread that comes and goes averages out. One that a running maximum keeps does not.
-    lasting = leverage**2 if system.layout.has_peak else leverage
-    of_loss = larger(local.of_loss) * leverage + (steps[0] == 0) * _saddle(system)
-    terms = jnp.stack([of_accumulators * leverage**2, larger(local.of_step) * lasting, of_loss], 1)
+    counts = jnp.diff(steps)
+    spreads, bursts = _spreads(local, counts, changes[:, 1])
+    shift = leverage * jnp.sum(jnp.abs(local.responses[1:]) * spreads, axis=1)
+    # A run with a high risk fills its accumulators sooner, so the two spreads also go together.
+    of_accumulators = shift * (shift + 2 * root(_larger(local.of_risk) + bursts))
+    of_loss = _larger(local.of_loss) * leverage**2 + (steps[0] == 0) * _saddle(system)
+    terms = jnp.stack([of_accumulators, _larger(local.of_step) * leverage**2, of_loss], 1)
     start = system.source.start
     assert start is not None
     matters = local.levels[:-1, 0] >= deepest_fall() * system.source.loss.excess_risk(start)
     return jnp.where((matters & (counts > 0))[:, None], jnp.nan_to_num(terms, nan=jnp.inf), 0)
+
+
+def _larger(values: Array) -> Array:
+    return jnp.maximum(values[:-1], values[1:])
+
+
+def _spreads(local: _Local, counts: Array, growths: Array) -> tuple[Array, Array]:
+    """After each interval, the accumulators' standard deviations and the variance from bursts.
+
+    In a burst, each batch multiplies the noise I by a factor of its own. A run that has got ahead
+    then adds more to its accumulators at every step, which does not average out as batches do.
+    """
+
+    def gather(so_far: tuple[Array, ...], interval: tuple[Array, Array, _Local]) -> tuple[Any, Any]:
+        (of_batches, of_bursts, burst), (count, growth, here) = so_far, interval
+
+        def steps_held(rate: Array) -> Array:
+            return jnp.where(rate > 0, ratio(-jnp.expm1(-rate * count), rate), count)
+
+        kept, is_growing = jnp.exp(-here.forgetting * count), growth > 0
+        added = ratio(growth**2, count) * here.of_growth
+        burst = jnp.where(is_growing, burst + added, burst * jnp.exp(2 * growth))
+        from_batches = here.gains * root(here.of_batch * steps_held(2 * here.forgetting))
+        from_bursts = here.gains * root(is_growing * burst) * steps_held(here.forgetting)
+        of_batches = jnp.hypot(kept * of_batches, from_batches)
+        of_bursts = kept * of_bursts + from_bursts
+        return (of_batches, of_bursts, burst), (jnp.hypot(of_batches, of_bursts), burst)
+
+    between, none = jax.tree.map(lambda x: (x[:-1] + x[1:]) / 2, local), 0 * local.gains[0]
+    return jax.lax.scan(gather, (none, none, jnp.zeros(())), (counts, growths, between))[1]
 
 
 def doubt_of(terms: Float[Array, "intervals 3"]) -> Float[Array, " intervals"]:
@@ -134,16 +159,20 @@ def _local(system: System, summary: Summary, step: Scalar) -> _Local:
 
     speed = paces[0] * source.eigenvalue_unit * system.optimiser.amplification
     noise, relaxation = speed * levels[0, 1] / source.risk_unit, 2 * jnp.abs(alphas[0])
+    # Noise fills the top modes first, so early on it lies in far fewer directions than K does.
+    lam, weights = source.modes.eigenvalues, source.modes.weights
+    filled = -jnp.expm1(-t * speed * relaxation * lam) / relaxation
 
     def variance_of(index: int) -> Scalar:
         """Only the part of a sum that noise has put there differs between runs."""
         kind, power, _ = layout.sums[index]
         power += 2 * (kind == "power")
-        so_far = t * speed * source.fixed_sum("count", power + 1)
-        at_most = source.fixed_sum("count", power) / relaxation
+        fed = lam**power * filled
+        mean, square = jnp.sum(weights * fed), jnp.sum(weights * fed**2)
         total = layout.value(summary, Sum("ee", 1) if kind == "power" else layout.sums[index])
-        share = jnp.minimum(ratio(noise * jnp.minimum(so_far, at_most), total), 1)
-        return 2 * share * (2 - share) / effective_rank(source, max(power, 1))
+        share = jnp.minimum(ratio(noise * mean, total), 1)
+        directions = jnp.maximum(source.dimension * mean * ratio(mean, square), 1)
+        return 2 * share * (2 - share) / directions
 
     variances = jnp.stack([variance_of(index) for index in squares])
     of_loss = jnp.sum(of_alpha[own] ** 2 * variances)
@@ -156,11 +185,14 @@ def _local(system: System, summary: Summary, step: Scalar) -> _Local:
     unmodelled = of_directions if is_modelled else of_batch
     return _Local(
         levels[0],
-        jnp.abs(of_gains[1]) * root(of_batch),
+        jnp.abs(of_gains[1]),
         jnp.clip(ratio(-jnp.diag(of_gains[own.stop :]) * jnp.sign(flat), jnp.abs(flat)), 0, 1),
         ratio(of_pace[own.stop :], jnp.abs(flat)),
         jnp.sum(of_pace[own] ** 2 * variances) + of_pace[1] * unmodelled,
         of_loss,
+        variances[0],
+        of_batch,
+        of_batch + (1 + of_batch) * 2 / effective_rank(source, 2),
     )
 
 

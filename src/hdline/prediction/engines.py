@@ -29,6 +29,14 @@ SAVES_PER_SOLVE = 32
 _RUNS_PER_CALL_ON_CPU = 32
 
 
+class Outlook(NamedTuple):
+    """What the model expects between each two steps."""
+
+    doubt: np.ndarray
+    steepness: np.ndarray
+    """The size of the slope of the excess risk against the step, on logarithmic axes."""
+
+
 class Engines(NamedTuple):
     sampler: AbstractSampler
     profiles: dict[str, Array]
@@ -76,18 +84,22 @@ class Engines(NamedTuple):
         ]
         return jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
 
-    def doubt(self, states: RunState, first: int, steps: np.ndarray, runs: int) -> np.ndarray:
-        """The model's doubt between these steps, as the median over a few runs.
+    def outlook(self, states: RunState, first: int, steps: np.ndarray, runs: int) -> Outlook:
+        """The median over a few runs.
 
-        On a table, the share s of the threshold adds s/(1 − s), which is the factor by which noise
-        returns. Heavy rows make the model's value of it uncertain.
+        On a table, the share s of the threshold adds s/(1 − s) to the doubt. That is the factor by
+        which noise returns, and heavy rows make the model's value of it uncertain.
         """
         readings, doubts = self._resumed(states, first, steps, runs, True)
         if isinstance(source := self.model.source, TableSource):
             gain = float(np.asarray(as_optimiser(self.model.rule).amplification))
             share = readings.step_size[:, 1:] * gain / np.asarray(source.plain_threshold)
             doubts = doubts + 1 / (1 - np.minimum(share, 0.9)) - 1
-        return np.median(np.nan_to_num(doubts, nan=np.inf, posinf=np.inf), axis=0)
+        slopes = np.diff(np.log(readings.excess_risk)) / np.diff(np.log(steps))
+        return Outlook(
+            np.median(np.nan_to_num(doubts, nan=np.inf, posinf=np.inf), axis=0),
+            np.median(np.abs(np.nan_to_num(slopes)), axis=0),
+        )
 
     def _resumed(
         self, states: RunState, first: int, steps: np.ndarray, runs: int, with_doubt: bool

@@ -132,7 +132,7 @@ def _test_handover(wave: _Wave, handover: int, is_last: bool) -> np.ndarray:
     """For which save steps the ODE can be trusted, if it takes over at this step.
 
     The test measures the ODE's error over the last half of the runs. A later step is vouched for
-    if the model has no doubt there, or if its doubt has grown too little to make that error large.
+    if the model has no doubt there, or if that error cannot have grown large by then.
     """
     engines, steps, half = wave.engines, wave.steps, handover // 2
     probes = np.unique(np.linspace(half, handover - 1, SAVES_PER_SOLVE).round())
@@ -146,9 +146,12 @@ def _test_handover(wave: _Wave, handover: int, is_last: bool) -> np.ndarray:
         return steps < handover
 
     ahead = np.geomspace(handover, max(steps[-1], handover), SAVES_PER_SOLVE).round()
-    tested = engines.doubt(halfway, half, probes, _SCOUTS).max()
-    doubt = np.maximum.accumulate(engines.doubt(wave.states(), handover, ahead, _SCOUTS))
-    is_good = (doubt <= 1) | (error * doubt <= TOLERANCE * tested) & np.isfinite(doubt)
+    tested = np.median(engines.outlook(halfway, half, probes, _SCOUTS).doubt)
+    doubt, steepness = engines.outlook(wave.states(), handover, ahead, _SCOUTS)
+    # While the risk falls, an error in its pace adds up. The test's gap is then on average half of
+    # that at its end, which is half of the gap that a run of twice the length would come to.
+    grown = error * doubt / tested * (1 + 3 * np.minimum(steepness, 1))
+    is_good = np.logical_and.accumulate((doubt <= 1) | (grown <= TOLERANCE))
     return (steps < handover) | is_good[np.searchsorted(ahead[1:-1], steps)]
 
 
