@@ -12,7 +12,7 @@ import numpy as np
 import hdline as hd
 from benchmarks.datasets import SCALINGS, SMALL, fashion_mnist, problem_from
 from benchmarks.timing import heading, row
-from benchmarks.trust_cases import gaps
+from benchmarks.trust_cases import SECOND_LOOK, gaps
 
 jax.config.update("jax_enable_x64", True)
 
@@ -31,14 +31,17 @@ def errors(problem, rule, batch, runs):
     """The largest error of the bare model and of `predict`, and whether that made real runs."""
     steps = np.geomspace(1, max(1500, 8000 // batch), 24).round()
     arguments, options = (problem, rule), {"steps": steps, "batch_size": batch}
-    real = hd.simulate(*arguments, **options, key=KEY, runs=runs)
     bare, curve = (hd.predict(*arguments, **options, check=check) for check in (False, True))
 
-    def largest(curve):
+    def largest(curve, real):
         pairs = ((getattr(curve, n), np.asarray(getattr(real, n))) for n in ("risk", "test_risk"))
         return max(gaps(*pair)[~np.isnan(curve.risk)].max(initial=0) for pair in pairs)
 
-    return largest(bare), largest(curve), curve.real_steps > 0, np.isnan(curve.risk).any()
+    real = hd.simulate(*arguments, **options, key=KEY, runs=runs)
+    if largest(curve, real) > 0.1:
+        real = hd.simulate(*arguments, **options, key=KEY, runs=SECOND_LOOK * runs)
+    has_runs, has_nan = curve.real_steps > 0, np.isnan(curve.risk).any()
+    return largest(bare, real), largest(curve, real), has_runs, has_nan
 
 
 def curves(folder, chosen=slice(None)):

@@ -35,3 +35,14 @@ def real_start(rng):
             duration(whole),
             times(whole / later),
         )
+        if d == 10**4:
+            swept = problem, rule, np.geomspace(1, last, 100).round()
+
+    problem, rule, steps = swept
+    values = float(rule.b) * np.geomspace(0.3, 3, 16)
+    together = warm(lambda: hd.sweep(problem, rule, axes={"b": values}, steps=steps))
+    alone = once(
+        lambda: [hd.predict(problem, hd.AdaGradNorm(b, 2.0), steps=steps) for b in values]
+    )[0]
+    heading("a sweep at d = 10,000", "for each cell", "over a loop of `predict`")
+    row(f"{len(values)} doubtful cells", together / len(values), times(alone / together))

@@ -8,6 +8,9 @@ import numpy as np
 import hdline as hd
 
 SINGLES, GROUPS = 16, 4
+SECOND_LOOK = 16
+"""Where rare runs carry the mean, a few hundred understate both it and its error. So a gap of over
+10% is measured again with this many times the runs, and that second gap counts."""
 LOSSES = {
     "squares": hd.LeastSquares(),
     "logistic": hd.Logistic(),
@@ -139,10 +142,11 @@ def cases(seed, each, kinds=KINDS):
         jax.clear_caches()
 
 
-def real_runs(case):
+def real_runs(case, times_as_many=1):
     """The excess risks of independent runs, on every coordinate or row."""
     (family, *_), problem, rule, times, batch_size = case
     key, runs = jax.random.key(1), {"power law": 128, "map": 1024}.get(family, 512)
+    runs *= times_as_many
     real = hd.simulate(problem, rule, times, key=key, runs=runs, batch_size=batch_size)
     return np.asarray(real.excess_risk)[np.asarray(real.status != hd.Status.invalid)]
 

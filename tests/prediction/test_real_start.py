@@ -4,12 +4,16 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hdline as hd
 from hdline.prediction.engines import Engines
+from hdline.prediction.real_start import Effort, real_start
+from hdline.prediction.tally import Tally
 from hdline.problems.modes import Modes
+from hdline.results import Readings
 from hdline.sgd.binning import binned
 from tests.helpers import bare, by_precision, random_problem, standard_error, thorough
 from tests.prediction.literal import literal_runs, rms_norm
@@ -194,6 +198,33 @@ def test_what_the_budget_cannot_vouch_for_is_nan(budget):
 
 
 @pytest.mark.slow
+def test_a_larger_budget_finds_a_mean_that_rare_runs_carry():
+    # Only one run in 200 has met the mistyped row by the fourth step.
+    problem, rule, steps = mistyped(), hd.Constant(0.3), np.array([0.0, 4, 16, 64])
+    engines = Engines.of(problem, rule, 1)
+    few, many = (real_start(engines, steps, Effort(budget)) for budget in (3e8, 1e10))
+    assert not few.is_vouched[1]
+    assert many.is_vouched.all()
+    expected = bare(problem, rule, steps=steps).excess_risk
+    np.testing.assert_array_less(
+        abs(many.mean.excess_risk - expected)[1:], 4 * many.error.excess_risk[1:]
+    )
+
+
+@given(st.lists(st.integers(1, 5), max_size=6), st.integers(0, 2**32 - 1))
+def test_waves_of_any_lengths_add_up_to_the_mean_and_error_of_all_their_runs(lengths, seed):
+    rng = np.random.default_rng(seed)
+    waves = [1e8 + rng.normal(size=(4, length, 2)) for length in (5, *lengths)]
+    tally = Tally(Readings(*[None] * len(Readings._fields))._replace(risk=waves[0]))
+    for wave in waves[1:]:
+        tally.add(tally.mean._replace(risk=wave))
+    for i in range(5):
+        runs = np.concatenate([wave[:, i] for wave in waves if i < wave.shape[1]])
+        np.testing.assert_allclose(tally.mean.risk[i], runs.mean(0), rtol=1e-14)
+        np.testing.assert_allclose(tally.error.risk[i], scipy.stats.sem(runs), rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_many_save_times_statistics_and_modes():
     steps, top = np.arange(4001), {"top": lambda lam: lam > 1}
     curve = hd.predict(SPIKED, ADAGRAD, steps=steps, statistics=top)
@@ -262,6 +293,20 @@ def test_a_sweeps_doubtful_cells_equal_the_direct_calls(capsys):
         np.testing.assert_allclose(results[name][1], getattr(direct, name), rtol=1e-6)
     unchecked = hd.sweep(SPIKED, ADAGRAD, axes=axes, steps=STEPS, check=False)
     assert list(unchecked["status"]) == ["ok", "untrusted"]
+
+
+@pytest.mark.slow
+def test_cells_that_share_their_first_runs_equal_the_direct_calls():
+    axes = {"momentum": [0.2, 0.5], "learning_rate": [0.01, 0.03, 0.2]}
+    steps = np.append(0, np.geomspace(4, 8000, 15).round())
+    results = hd.sweep(POWER_LAW, hd.SGD(1.0, 0.5, clip=0.1), axes=axes, steps=steps)
+    assert len(np.unique(results["real_steps"])) > 1
+    assert results["real_steps"].min() > 0
+    for i, j in np.ndindex(2, 3):
+        rule = hd.SGD(axes["learning_rate"][j], axes["momentum"][i], clip=0.1)
+        direct = hd.predict(POWER_LAW, rule, steps=steps)
+        for name in ("risk", "step_size", "standard_error", "real_steps"):
+            np.testing.assert_allclose(results[name][i, j], getattr(direct, name), rtol=1e-4)
 
 
 @pytest.mark.slow

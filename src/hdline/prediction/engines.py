@@ -11,6 +11,7 @@ from hdline.dynamics.inputs import compressed_source, shared_fields
 from hdline.dynamics.linear import anchor_of
 from hdline.ode.resume import Model, resume
 from hdline.optimisers import AnyRule, as_optimiser
+from hdline.prediction.cohort import Cohort, Member
 from hdline.problems import AnyProblem, DataProblem
 from hdline.problems.data.source import TableSource
 from hdline.problems.modes import Statistics, cached, evaluate
@@ -41,6 +42,8 @@ class Engines(NamedTuple):
     sampler: AbstractSampler
     profiles: dict[str, Array]
     model: Model
+    first_runs: Member | None = None
+    """Those of a cohort, if other settings share them."""
 
     @classmethod
     def of(
@@ -73,8 +76,14 @@ class Engines(NamedTuple):
     def work_per_step(self) -> float:
         return self.sampler.work_per_step(as_optimiser(self.model.rule))
 
-    def ensemble(self, runs: range) -> Ensemble:
+    def ensemble(self, runs: range) -> Ensemble | Member:
+        if self.first_runs is not None and runs.start == 0:
+            return self.first_runs
         return Ensemble(self.sampler, self.profiles, self.model.rule, runs)
+
+    def cohort(self, rules: AnyRule, settings: int, runs: range) -> Cohort:
+        """For a stack of rules with the structure of this one."""
+        return Cohort(Ensemble(self.sampler, self.profiles, rules, runs, settings), settings)
 
     def continued(self, states: RunState, first: int, steps: np.ndarray) -> Readings:
         """Each run's readings at any number of later steps."""

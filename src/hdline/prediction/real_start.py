@@ -5,14 +5,15 @@ double in length until the hand-over passes a test: the ODE, started from the ru
 meet them at their end. Then runs are added until their mean is precise.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from hdline.ode.doubt import deepest_fall
 from hdline.prediction.engines import SAVES_PER_SOLVE, Engines
+from hdline.prediction.tally import Tally
 from hdline.results import Readings, RunState
 
 BUDGET = 1e10
@@ -24,15 +25,20 @@ TOLERANCE = 0.1
 _FIRST_HANDOVER = 1024
 _SCOUTS = 8
 """The runs along which the model's doubt is worked out."""
-_WANTED_ERROR, _LARGEST_ERROR = 0.05, 0.25
+_WANTED_ERROR, _LARGEST_ERROR = 0.05, 0.15
 """Relative standard errors: the one to aim for, and the one above which a mean says too little."""
+_EAGER_WAVES, _SHARE_FOR_RARE_RUNS = 16, 1 / 4
+"""After this many waves, more go only to errors above `TOLERANCE` that this share of the budget can
+make acceptable. Where rare runs carry the mean, no budget may be enough."""
+_WORK_PER_CALL = 1e5
+"""Roughly what it costs to set one run up, and again to continue it by the ODE."""
 
 
 class Effort(NamedTuple):
     budget: float = BUDGET
     runs: int = 256
-    most_waves: int = 16
-    """Runs are added in waves of as many as the first."""
+    adds_runs: bool = True
+    """Whether to add waves of as many runs as the first, until the mean is precise."""
     cheap: float = 1 / 32
     """Runs that reach the end within this share of the budget are not worth handing over."""
     first_run: int = 0
@@ -72,20 +78,11 @@ def real_start(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate 
         else:
             handover, is_vouched = whole, np.ones(len(steps), bool)
 
-        totals = _Totals(wave.readings(handover))
-        spent = handover
-        for index in range(1, effort.most_waves):
-            needed = np.flatnonzero(is_vouched & (totals.relative_error() > _WANTED_ERROR))
-            count = needed[-1] + 1 if len(needed) else 0
-            stop = min(handover, block * (int(steps[count - 1]) // block + 1))
-            if not count or (spent := spent + stop) > affordable:
-                break
-            wave = _Wave(engines, steps[:count], effort.wave(index), first_handover)
-            totals.add(wave.readings(stop))
-        is_vouched &= ~(totals.relative_error() > _LARGEST_ERROR) & ~np.isnan(
-            np.asarray(totals.mean.risk)
-        )
-        return Estimate(totals.mean, totals.error, is_vouched, min(handover, last))
+        tally = Tally(wave.readings(handover))
+        if effort.adds_runs:
+            _add_runs(tally, wave, handover, is_vouched, effort)
+        is_vouched &= ~(tally.relative_error() > _LARGEST_ERROR) & ~np.isnan(tally.mean.risk)
+        return Estimate(tally.mean, tally.error, is_vouched, min(handover, last))
 
 
 class _Wave:
@@ -94,7 +91,7 @@ class _Wave:
     def __init__(
         self, engines: Engines, steps: np.ndarray, runs: range, first_handover: int
     ) -> None:
-        self.engines, self.steps, self._first_stage = engines, steps, first_handover // 2
+        self.engines, self.steps, self.first_handover = engines, steps, first_handover
         self._ensemble, self._parts = engines.ensemble(runs), list[Readings]()
         self.has_ended = False
         """Whether a run has blown up or lost its meaning, after which there is no finite mean."""
@@ -103,7 +100,9 @@ class _Wave:
         """Go on to `stop`, an octave at a time. Gives the readings at `probes` in the last one."""
         at_probes = None
         while (now := self._ensemble.step) < stop:
-            end = min(max(2 * now, self._first_stage, self.engines.sampler.block_length), stop)
+            end = min(
+                max(2 * now, self.first_handover // 2, self.engines.sampler.block_length), stop
+            )
             own = self.steps[(now <= self.steps) & (self.steps < end)]
             # A table's clock is added up from γ at the saves, so there are some in every octave.
             marks = 2.0 ** np.arange(end.bit_length()) - 1
@@ -126,6 +125,31 @@ class _Wave:
         if len(later):
             parts.append(self.engines.continued(self.states(), handover, later))
         return jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
+
+
+def _add_runs(
+    tally: Tally, first: _Wave, handover: int, is_vouched: np.ndarray, effort: Effort
+) -> None:
+    """Each wave goes only as far as the last save step that needs it."""
+    engines, steps, block = first.engines, first.steps, first.engines.sampler.block_length
+    stops = np.minimum(handover, block * (steps // block + 1))
+    calls = 1 + (steps >= handover)
+    costs = effort.runs * (stops * engines.work_per_step + calls * _WORK_PER_CALL)
+    spent = costs[-1]
+    for index in itertools.count(1):
+        error = tally.relative_error()
+        if index < _EAGER_WAVES:
+            is_needed = (error > _WANTED_ERROR) & (spent + costs <= effort.budget)
+        else:
+            waves = np.maximum(tally.waves * ((error / _LARGEST_ERROR) ** 2 - 1), 1)
+            is_within_reach = spent + waves * costs <= _SHARE_FOR_RARE_RUNS * effort.budget
+            is_needed = (error > TOLERANCE) & is_within_reach
+        if not (is_needed & is_vouched).any():
+            return
+        last = np.flatnonzero(is_needed & is_vouched)[-1]
+        wave = _Wave(engines, steps[: last + 1], effort.wave(index), first.first_handover)
+        tally.add(wave.readings(int(stops[last])))
+        spent += costs[last]
 
 
 def _test_handover(wave: _Wave, handover: int, is_last: bool) -> np.ndarray:
@@ -164,34 +188,6 @@ def _largest_gap(real: Readings, model: Readings) -> float:
             by_run = np.mean((getattr(model, name) - values) / size, axis=1)
             gaps.append(abs(by_run.mean()) + by_run.std() / math.sqrt(len(by_run)))
     return float(np.max(gaps))
-
-
-class _Totals:
-    """Running means and standard errors. Later waves may cover only the first save steps."""
-
-    def __init__(self, readings: Readings) -> None:
-        self._waves = [readings]
-        self.mean, self.error = self._summary()
-
-    def add(self, readings: Readings) -> None:
-        self._waves.append(readings)
-        self.mean, self.error = self._summary()
-
-    def relative_error(self) -> np.ndarray:
-        """That of the excess risk. It is zero below the depth at which accuracy is claimed."""
-        excess = self.mean.excess_risk
-        return np.where(excess > deepest_fall() * excess[0], self.error.excess_risk / excess, 0)
-
-    def _summary(self) -> tuple[Readings, Readings]:
-        def column(i: int, *waves: np.ndarray) -> tuple[Any, Any]:
-            values = np.concatenate([wave[:, i] for wave in waves if i < wave.shape[1]])
-            return values.mean(axis=0), values.std(axis=0) / math.sqrt(len(values) - 1)
-
-        def both(*waves: np.ndarray) -> np.ndarray:
-            return np.array([column(i, *waves) for i in range(waves[0].shape[1])])
-
-        summary = jax.tree.map(both, *self._waves)
-        return _columns(summary, 0), _columns(summary, 1)
 
 
 def _columns(readings: Readings, index: Any) -> Readings:

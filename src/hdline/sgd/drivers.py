@@ -47,6 +47,11 @@ class Plan(NamedTuple):
         return not on_cpu() or (self.settings or 1) >= _FEWEST_SETTINGS_FOR_GRAM
 
 
+def first_setting(rule: AnyRule, settings: int | None) -> AnyRule:
+    """The first of a stack of rules, which all have its structure."""
+    return jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, rule) if settings else rule
+
+
 @eqx.filter_jit
 def drive_in_trace(plan: Plan, runs: int, valid: Array) -> tuple[Readings, Status]:
     trainer, saves = Trainer(plan.sampler, plan.rule, plan.profiles), plan.saves
@@ -95,7 +100,7 @@ def drive_from_host(
     return jax.tree.map(lambda *values: np.concatenate(values)[:runs], *map(parts.get, firsts))
 
 
-def _each(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | None) -> Any:
+def each_run(plan: Plan, function: Callable[..., Any], indices: Any, lane: Run | None) -> Any:
     """`function(trainer, index, run)` for each run, and each setting on that run's samples."""
 
     def one(rule: AnyRule, index: Array, run: Run | None) -> Any:
@@ -115,7 +120,7 @@ def blank_lane(plan: Plan, indices: Any) -> Run:
 
 @program
 def _lane(plan: Plan, indices: Any) -> Run:
-    return _each(plan, lambda trainer, *_: begin(trainer, plan.saves), indices, None)
+    return each_run(plan, lambda trainer, *_: begin(trainer, plan.saves), indices, None)
 
 
 @program
@@ -139,6 +144,6 @@ def advance_lane(
             over = ~jnp.all(jnp.isfinite(run.learner.position))
             return run, finish(trainer, run, all_met(met)), met, over
 
-        return _each(plan, one, indices, lane)
+        return each_run(plan, one, indices, lane)
 
     return over_devices(on_a_device, plan.devices, (plan, first, stop), indices, lane)

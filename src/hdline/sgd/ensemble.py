@@ -12,10 +12,10 @@ from jaxtyping import Array
 
 from hdline.optimisers import AnyRule, as_optimiser
 from hdline.results import Readings, RunState
-from hdline.sgd.drivers import Plan, advance_lane, blank_lane
+from hdline.sgd.drivers import Plan, advance_lane, blank_lane, each_run, first_setting
 from hdline.sgd.run import Run, Stops
 from hdline.sgd.sampler import AbstractSampler
-from hdline.sgd.trainer import Learner, Trainer
+from hdline.sgd.trainer import Trainer
 from hdline.support.checks import as_argument
 from hdline.support.kernels import on_cpu, program
 from hdline.support.parallel import Devices, concurrently, threads_for
@@ -28,17 +28,28 @@ _WORK_PER_CALL = 1e8
 
 
 class Ensemble:
-    """Runs with the given indices. Each depends on its index alone."""
+    """Runs with the given indices. Each depends on its index alone.
+
+    The rule may be a stack of this many `settings`. Each run then has a row for every setting.
+    """
 
     def __init__(
-        self, sampler: AbstractSampler, profiles: dict[str, Array], rule: AnyRule, runs: range
+        self,
+        sampler: AbstractSampler,
+        profiles: dict[str, Array],
+        rule: AnyRule,
+        runs: range,
+        settings: int | None = None,
     ) -> None:
-        self._plan = Plan(sampler, profiles, rule, _key(), self._stops(sampler, np.zeros(0), False))
+        stops = self._stops(sampler, np.zeros(0), False)
+        self._plan = Plan(sampler, profiles, rule, _key(), stops, settings)
         widest = min(self._plan.lane_limit, _WIDEST_ON_CPU if on_cpu() else len(runs), len(runs))
         self._indices = np.reshape(runs, (-1, math.gcd(1 << widest.bit_length() - 1, len(runs))))
         self._lanes = [blank_lane(self._plan, self._indices[0])] * len(self._indices)
-        self._work = sampler.work_per_step(as_optimiser(rule)) * self._indices.shape[1]
-        self._clock, self._last = np.zeros(len(runs)), (0.0, np.zeros(len(runs)))
+        rows = len(runs) * (settings or 1)
+        work = sampler.work_per_step(as_optimiser(first_setting(rule, settings)))
+        self._work = work * rows / len(self._lanes)
+        self._clock, self._last = np.zeros(rows), (0.0, np.zeros(rows))
         self.step = 0
 
     def advance(self, stop: int, saves: np.ndarray, is_final: bool = False) -> Readings:
@@ -67,7 +78,7 @@ class Ensemble:
         done = dict(concurrently(drive, lanes, min(threads_for(Devices()), len(lanes)), cancelled))
         self._lanes, self.step = [done[i] for i in lanes], stop
         parts = [(run.readings, run.blown_up, run.learner.rule_state.valid) for run in self._lanes]
-        readings, blown_up, valid = _joined(parts)
+        readings, blown_up, valid = self._joined(parts)
 
         def masked(values: np.ndarray) -> np.ndarray:
             values = values[:, : len(saves)].astype(np.result_type(values, float))
@@ -80,10 +91,15 @@ class Ensemble:
 
     def states(self) -> RunState:
         """Each run's state, with a leading axis of runs."""
-        errors, accumulators, peak = _joined([_state(self._plan, x.learner) for x in self._lanes])
+        parts = [_state(self._plan, self._indices[0], lane) for lane in self._lanes]
+        errors, accumulators, peak, gain = self._joined(parts)
         length = float(np.asarray(self._plan.sampler.source.step_length))
-        gain = float(np.asarray(as_optimiser(self._plan.rule).amplification))
         return RunState(errors, accumulators, peak, as_argument(self._clock * length * gain))
+
+    def _joined(self, parts: list[Any]) -> Any:
+        """The lanes' results, with a row for each run and setting."""
+        whole = jax.tree.map(lambda *values: np.concatenate(values), *jax.device_get(parts))
+        return jax.tree.map(np.concatenate, whole) if self._plan.settings else whole
 
     def _tick(self, saves: np.ndarray, step_sizes: np.ndarray) -> None:
         """Add up γ from its values at the saves. Only a table's noise reads this, and roughly."""
@@ -108,22 +124,15 @@ def _key() -> Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _joined(parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *values: np.concatenate(values), *jax.device_get(parts))
-
-
 @program
-def _state(plan: Plan, learners: Learner) -> tuple[Array, Any, Array | None]:
-    trainer = Trainer(plan.sampler, plan.rule, plan.profiles)
-    sampler, one = trainer.sampler, jnp.ones(())
-    unit, at_origin = jnp.sqrt(sampler.source.square_unit), sampler.error(0 * sampler.start())
+def _state(plan: Plan, indices: Any, lane: Run) -> tuple[Array, Any, Array | None, Array]:
+    def one(trainer: Trainer, _: Array, run: Run) -> tuple[Array, Any, Array | None, Array]:
+        sampler, optimiser, (vectors, rule_state) = trainer.sampler, trainer.optimiser, run.learner
+        unit, at_origin = jnp.sqrt(sampler.source.square_unit), sampler.error(0 * sampler.start())
+        # A buffer that starts at zero is a velocity, which has no part of the origin's error.
+        pairs = zip(vectors.value, optimiser.initial_vectors(jnp.ones(())), strict=True)
+        errors = jnp.stack([sampler.error(v) - (1 - anchor) * at_origin for v, anchor in pairs])
+        gain = jnp.asarray(optimiser.amplification, float)
+        return unit * errors, rule_state.accumulators.value, rule_state.peak, gain
 
-    def errors(vectors: list[Array]) -> Array:
-        """A buffer that starts at zero is a velocity, which has no part of the origin's error."""
-        pairs = zip(vectors, trainer.optimiser.initial_vectors(one), strict=True)
-        return unit * jnp.stack(
-            [sampler.error(v) - (1 - anchor) * at_origin for v, anchor in pairs]
-        )
-
-    rule_state = learners.rule_state
-    return jax.vmap(errors)(learners.vectors.value), rule_state.accumulators.value, rule_state.peak
+    return each_run(plan, one, indices, lane)

@@ -20,7 +20,7 @@ from hdline.problems.sources import GaussianSource
 from hdline.results import Curve, steps_at
 from hdline.sgd.coordinates import coordinates_of
 from hdline.sgd.draws import as_threefry
-from hdline.sgd.drivers import Plan, drive_from_host, drive_in_trace
+from hdline.sgd.drivers import Plan, drive_from_host, drive_in_trace, first_setting
 from hdline.sgd.gaussian import GaussianSampler
 from hdline.sgd.rows import RowSampler, rows_of
 from hdline.sgd.run import Stops
@@ -89,8 +89,7 @@ def plan_for(
     if problem.d is None:
         raise ValueError("A continuous spectrum cannot be simulated: give the problem a finite d.")
     batch_size = check_count("batch_size", batch_size, MAX_BATCH_SIZE)
-    # A stack of settings all have the structure of the first.
-    first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, rule) if settings else rule
+    first = first_setting(rule, settings)
     is_linear = _is_linear(first)
     is_allowed = _check_coordinates(problem, first, is_linear)
     if isinstance(problem, DataProblem):

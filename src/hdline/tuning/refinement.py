@@ -89,7 +89,7 @@ class RealLandscape:
         engines = Engines.of(problem, rule, self._batch_size)
         steps = steps_at(times, problem.d, self._batch_size)
         budget = np.clip(_RUNS * _SHORTEST_RUN * engines.work_per_step, BUDGET / 100, BUDGET / 10)
-        estimate = estimate_at(engines, steps, Effort(budget, _RUNS, 1, 1.0, _FIRST_RUN))
+        estimate = estimate_at(engines, steps, Effort(budget, _RUNS, False, 1.0, _FIRST_RUN))
         if estimate is None:
             return predict(problem, rule, times, batch_size=self._batch_size, check=False)
         return Curve.of(engines.model.source, times, steps, estimate.mean, Status.ok)
