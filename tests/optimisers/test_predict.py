@@ -71,6 +71,13 @@ def test_heavy_ball_ringing_included(problem, rate, momentum, batch, last):
     assert_is_exact(optimiser, reference, problem, batch, up_to(last))
 
 
+@pytest.mark.parametrize("first", [157, 256, 500])
+def test_a_save_at_the_step_where_the_ode_takes_over(first):
+    # Exact steps come in stretches of 256, and here the ODE can take over after the first.
+    optimiser, steps = hd.SGD(0.01, 0.5), np.append(first + np.arange(99), 3000)
+    assert_is_exact(optimiser, literal.sgd(0.01, 0.5), power_law(0.1), 1, steps)
+
+
 @given(st.floats(0, 3), st.floats(-3, -0.01), st.integers(0, 10), st.sampled_from([0, 0.3]))
 def test_any_stable_heavy_ball(digits, share, log_batch, noise_std):
     momentum, batch = 1 - 0.9 * 10**-digits, 2**log_batch

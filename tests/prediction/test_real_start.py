@@ -145,6 +145,20 @@ def test_a_model_that_is_off_for_only_a_few_steps_is_doubted(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step_size", [1.6, 1.8])
+def test_lingering_near_a_saddle_or_drifting_back_to_it_is_doubted(step_size):
+    teacher, across = np.eye(50)[:2]
+    problem = hd.Problem(hd.PhaseRetrieval(), np.ones(50), teacher, 0.7 * teacher + across)
+    arguments, steps = (problem, hd.Constant(step_size)), np.linspace(0, 600, 16)
+    runs, model = (
+        hd.simulate(*arguments, steps=steps, key=KEY, runs=512),
+        bare(*arguments, steps=steps),
+    )
+    assert gaps(model.excess_risk, runs.excess_risk).max() > 0.1
+    assert model.status == hd.Status.untrusted
+
+
+@pytest.mark.slow
 def test_a_small_error_that_would_add_up_stops_the_hand_over():
     # Clipping's mean step is a little off here, by too little to show in one octave.
     lam = RANKS**-1.57

@@ -18,6 +18,7 @@ from hdline.losses import LeastSquares
 from hdline.ode.layout import Sum, Summary
 from hdline.ode.system import System
 from hdline.problems.data.source import TableSource
+from hdline.problems.observables import Observables
 from hdline.problems.sources import AbstractSource
 from hdline.results import steps_at
 from hdline.support.numerics import Scalar, is_double, ratio, root
@@ -65,6 +66,8 @@ class _Local(NamedTuple):
     """That of the loss's curvature, and the bias that comes straight from its shape."""
     of_risk: Scalar
     """That of the excess risk, from the few directions that its noise lies in."""
+    of_overlap: Scalar
+    """That of the overlap with X*, for a loss that has a saddle."""
     of_batch: Scalar
     """That of a batch's ‖g‖²."""
     of_growth: Scalar
@@ -89,7 +92,7 @@ def causes(system: System, summaries: Array, steps: Array) -> Float[Array, "inte
     shift = leverage * jnp.sum(jnp.abs(local.responses[1:]) * spreads, axis=1)
     # A run with a high risk fills its accumulators sooner, so the two spreads also go together.
     of_accumulators = shift * (shift + 2 * root(_larger(local.of_risk) + bursts))
-    of_loss = _larger(local.of_loss) * leverage**2 + (steps[0] == 0) * _saddle(system)
+    of_loss = _larger(local.of_loss) * leverage**2 + _larger(local.of_overlap)
     terms = jnp.stack([of_accumulators, _larger(local.of_step) * leverage**2, of_loss], 1)
     start = system.source.start
     assert start is not None
@@ -191,6 +194,7 @@ def _local(system: System, summary: Summary, step: Scalar) -> _Local:
         jnp.sum(of_pace[own] ** 2 * variances) + of_pace[1] * unmodelled,
         of_loss,
         variances[0],
+        _variance_of_overlap(system.observe(t, summary, step), t * speed),
         of_batch,
         of_batch + (1 + of_batch) * 2 / effective_rank(source, 2),
     )
@@ -221,16 +225,19 @@ def _has_chi_squared_batches(system: System) -> bool:
     return is_gaussian and not sway.is_watched and (optimiser.is_plain or only_clips)
 
 
-def _saddle(system: System) -> Scalar | float:
-    """Between X* and −X*, chance decides when a run leaves. This is the overlap's variance."""
-    law = system.source.start
-    assert law is not None
-    if not system.source.loss.is_even:
-        return 0.0
+def _variance_of_overlap(obs: Observables, clock: Scalar) -> Scalar:
+    """Between X* and −X*, chance decides when a run leaves, or whether it drifts back.
+
+    While a run lingers at an angle to X*, its overlap takes a random walk. `clock` is about ∫γ dt.
+    """
+    if not obs.source.loss.is_even:
+        return jnp.zeros(())
+    law = obs.gaussian
     overlap = law.optimum * law.ss + law.es
     output = law.optimum**2 * law.ss + 2 * law.optimum * law.es + law.ee
     cosine_sq = ratio(overlap, output) * ratio(overlap, law.ss)
-    return jnp.where(law.ss > 0, (1 / cosine_sq - 1) / effective_rank(system.source, 1), 0)
+    lingered = 1 + clock * obs.source.fixed_sum("count", 1) * (1 - cosine_sq)
+    return jnp.where(law.ss > 0, lingered * (1 / cosine_sq - 1) / effective_rank(obs.source, 1), 0)
 
 
 def effective_rank(source: AbstractSource, power: int) -> Array:

@@ -139,11 +139,12 @@ def _in_turns(
         )
         last = jnp.where(has_ode, jnp.maximum(first, last), first)
         t0, t1 = source.time_of(first), source.time_of(last)
-        wanted = jnp.where(steps <= first, t0, jnp.where(steps > last, t1, times))
+        wanted = jnp.where(steps < first, t0, jnp.where(steps > last, t1, times))
         solved = solve_ode(system, (y, met), t0, wanted, breaks, saves.record, method)
         reached = jnp.where(solved.is_complete, last, jnp.round(solved.t / source.step_length))
         reached = jax.lax.stop_gradient(reached)
-        is_passed = (steps > first) & (steps <= reached)
+        # If the ODE did not move, the next stretch begins with any save at its first step.
+        is_passed = (reached > first) & (steps >= first) & (steps <= reached)
         records = jnp.where(is_passed[:, None], solved.records, records)
 
         is_done = (steps[-1] < first) | is_passed[-1]
