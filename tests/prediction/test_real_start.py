@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hdline as hd
+from benchmarks.trust_cases import table
 from hdline.prediction.engines import Engines
 from hdline.prediction.real_start import Effort, real_start
 from hdline.prediction.tally import Tally
@@ -88,6 +89,17 @@ def test_one_mistyped_target_against_literal_sgd():
     expected = literal_runs(problem, rms_norm(1.0, 1.0, 6), steps, 2000)
     assert gaps(bare(problem, rule, steps=steps).excess_risk, expected).max() > 0.5
     assert gaps(hd.predict(problem, rule, steps=steps).excess_risk, expected).max() < 0.1
+
+
+@pytest.mark.thorough
+def test_heavy_rows_that_carry_the_noise_are_doubted_far_below_the_threshold():
+    # This table has log-normal row norms and targets.
+    problem, *_ = table(np.random.default_rng([4, 33, 2]))
+    rule, steps = hd.Constant(0.4 * problem.threshold(8)), np.array([0, 100, 300])
+    runs = hd.simulate(problem, rule, steps=steps, batch_size=8, key=KEY, runs=8192)
+    model = bare(problem, rule, steps=steps, batch_size=8)
+    assert gaps(model.excess_risk, runs.excess_risk).max() > 0.1
+    assert model.status == hd.Status.untrusted
 
 
 @pytest.mark.parametrize(

@@ -49,10 +49,16 @@ def judge(system: System, highest: Scalar, last_step: Scalar) -> TableVerdict:
         estimate = jnp.where(conserves_something(optimiser), as_plain, estimate)
         return jnp.where(source.threshold < jnp.inf, scaled > source.threshold, estimate)
 
-    # At a share s of the threshold, noise is multiplied by 1/(1 − s). The model misses the part
-    # `unseen` of s, and so it misses half of that factor once s is 1/(1 + unseen).
-    unseen = jnp.clip(jnp.abs(1 - evenness), effective_rank(source, 1) ** -0.5, 1)
-    is_doubtful = is_above(1 / (1 + unseen)) & (unseen > 1 - SAFE_SHARE)
+    def is_missed(unseen: Scalar, part: float) -> Bool[Array, ""]:
+        """Whether the model may miss this part of the noise, if it overlooks `unseen` of s.
+
+        At a share s of the threshold, noise is multiplied by up to 1/(1 − s).
+        """
+        return is_above(part / (part + (1 - part) * unseen)) & (unseen > 1 - SAFE_SHARE)
+
+    # With few directions the two thresholds can also agree by chance, which is the lesser risk.
+    is_doubtful = is_missed(jnp.minimum(jnp.abs(1 - evenness), 1), 1 / 4)
+    is_doubtful |= is_missed(effective_rank(source, 1) ** -0.5, 1 / 2)
     diverges = must_diverge(source, optimiser)
     if not system.is_adaptive:  # A schedule that stays at its highest is a constant rate.
         times = source.time_of(last_step) * jnp.linspace(0, 1, _SAMPLES)
