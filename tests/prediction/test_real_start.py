@@ -355,6 +355,21 @@ def test_tune_finds_the_best_of_real_runs_where_the_model_is_off():
 
 
 @pytest.mark.slow
+def test_tune_looks_past_the_rates_at_which_heavy_rows_blow_the_model_up():
+    rng = np.random.default_rng(0)
+    rows = np.exp(2 * rng.standard_normal((1000, 6)))
+    targets = rows @ rng.standard_normal(6) + 0.3 * rng.standard_normal(1000)
+    problem = hd.DataProblem(rows[:800], targets[:800], test=(rows[800:], targets[800:]))
+
+    def real(rule):
+        return hd.simulate(problem, rule, steps=[2400], key=KEY, runs=256).test_risk.mean()
+
+    grid = [hd.AdaGradNorm(b, eta) for b in (0.1, 10, 1000) for eta in (0.1, 0.3, 1, 3)]
+    best = hd.tune(problem, grid[0], steps=2400, objective="test_risk")
+    assert real(best.rule) < 1.05 * min(map(real, grid))
+
+
+@pytest.mark.slow
 def test_tune_on_a_limit_never_chooses_a_rate_that_diverges_at_the_problems_size():
     threshold = hd.theory.stability_threshold(POWER_LAW, 16)
     checked, unchecked = (

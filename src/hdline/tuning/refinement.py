@@ -31,7 +31,7 @@ class Checked(NamedTuple):
     curves: list[Curve]
     """At the objective's times."""
     is_off: bool
-    """Whether the model is too far from any of them to be trusted with the search."""
+    """Whether the model is too far off, here or nearby, to be trusted with the search."""
     highest_step_sizes: list[float]
 
 
@@ -61,7 +61,7 @@ class RealLandscape:
             if check and is_in_doubt(bare):
                 engines = Engines.of(problem, rule, self._batch_size)
                 curve = checked(bare.readings, bare.t, bare.steps, engines, BUDGET)
-                is_off |= _is_off(bare, curve)
+                is_off |= _is_off(bare, curve) or _may_hide_better(problem, engines)
             curves.append(curve.at(np.argsort(order)[_EARLY_TIMES:]))
             highest.append(float(np.max(np.asarray(bare.step_size))))
         return Checked(curves, is_off, highest)
@@ -100,6 +100,15 @@ def _is_off(bare: Curve, real: Curve) -> bool:
     allowed = np.append(np.full(len(real.t) - 1, TOLERANCE), CLOSE)
     model, runs = (np.array(jax.tree.leaves([c.excess_risk, c.test_risk])) for c in (bare, real))
     return not np.all(np.isclose(model, runs, rtol=allowed, atol=0))
+
+
+def _may_hide_better(problem: AnyProblem, engines: Engines) -> bool:
+    """Heavy rows blow the model up at rates that an adaptive rule survives, and often does best at.
+
+    The model's optimum then stops short of them, at a setting where the model is right.
+    """
+    optimiser, source = as_optimiser(engines.model.rule), engines.model.source
+    return isinstance(problem, DataProblem) and optimiser.is_adaptive(source.rescaled())
 
 
 def refined(real: RealLandscape, space: Space, starts: np.ndarray) -> np.ndarray:

@@ -127,7 +127,7 @@ class Tuner:
 
         notes = ["converged" if converged else "not converged"]
         if seen.is_off:
-            notes.append("the model is off here, so this comes from real runs")
+            notes.append("the model is unreliable here, so this comes from real runs")
         if on_bound:
             notes.append(f"on a bound: {', '.join(on_bound)}")
         if at_floor:
