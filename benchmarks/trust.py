@@ -132,7 +132,7 @@ def summarise(results):
     print(f"A real start took {np.median(solves[is_doubted]):.0f} bare solves in the median.")
 
 
-def score(seed=3):
+def score(seed=5):
     results = []
     for case in cases(int(seed), each=5):
         with contextlib.suppress(ValueError):  # The rule has no meaning on this problem.

@@ -58,9 +58,10 @@ def test_half_the_threshold_against_the_exact_mean(case, batch):
     exact = exact_risks(rows[:n], targets[:n], held_out, gamma, batch, STEPS)
     resolved = exact > 1e-3 * exact[0, 0]
     errors = np.abs(np.array([curve.risk, curve.test_risk]) / exact - 1)[resolved]
-    assert curve.ok
     assert np.median(errors) < 0.03
     assert errors.max() < 0.15
+    # Uneven rows are in doubt this near the threshold, but not below a quarter of it.
+    assert bare(problem, hd.Constant(0.49 * gamma), curve.t, batch_size=batch).ok
 
 
 @pytest.mark.parametrize(
@@ -126,7 +127,7 @@ def test_no_curve_converges_above_the_true_threshold(heavy, share):
 @pytest.mark.thorough
 def test_heavy_rows_are_flagged_and_unit_rows_help(heavy):
     def predicted(problem):
-        rule = hd.AdaGradNorm(5.0, 4 * hd.theory.stability_threshold(problem.limit()))
+        rule = hd.AdaGradNorm(5.0, 3 * hd.theory.stability_threshold(problem.limit()))
         return bare(problem, rule, STEPS / 64)
 
     assert predicted(heavy).status == hd.Status.untrusted

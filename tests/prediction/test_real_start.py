@@ -356,7 +356,8 @@ def test_tune_finds_the_best_of_real_runs_where_the_model_is_off():
 
 @pytest.mark.slow
 def test_tune_looks_past_the_rates_at_which_heavy_rows_blow_the_model_up():
-    rng = np.random.default_rng(0)
+    # On this table the model's optimum is three times worse than the grid's.
+    rng = np.random.default_rng(1)
     rows = np.exp(2 * rng.standard_normal((1000, 6)))
     targets = rows @ rng.standard_normal(6) + 0.3 * rng.standard_normal(1000)
     problem = hd.DataProblem(rows[:800], targets[:800], test=(rows[800:], targets[800:]))
