@@ -81,7 +81,8 @@ def real_start(engines: Engines, steps: np.ndarray, effort: Effort) -> Estimate 
         tally = Tally(wave.readings(handover))
         if effort.adds_runs:
             _add_runs(tally, wave, handover, is_vouched, effort)
-        is_vouched &= ~(tally.relative_error() > _LARGEST_ERROR) & ~np.isnan(tally.mean.risk)
+        is_vouched &= ~(tally.relative_error() > _LARGEST_ERROR)
+        is_vouched &= ~np.isnan(np.asarray(tally.mean.risk))
         return Estimate(tally.mean, tally.error, is_vouched, min(handover, last))
 
 
