@@ -121,7 +121,7 @@ def _in_turns(
     before_jumps, has_ode = jnp.full(1, jnp.inf), is_smooth(system.optimiser)
     if breaks is not None and jumps is not None:
         has_ode &= ~jnp.any(jnp.isnan(breaks))  # The ODE could skip jumps that are not listed.
-        # In float32, a late break can lie where the time no longer tells steps apart.
+        # In float32, a break can be so late that neighbouring steps round to the same time.
         is_resolved = 16 * epsilon() * breaks < source.step_length
         whole = steps_at(jax.lax.stop_gradient(breaks), source.d, source.batch_size)
         first_after = whole + (source.time_of(whole) < breaks * (1 - 4 * epsilon()))

@@ -30,7 +30,7 @@ _WANTED_ERROR, _LARGEST_ERROR = 0.05, 0.15
 _EAGER_WAVES, _SHARE_FOR_RARE_RUNS = 16, 1 / 4
 """After this many waves, more go only to errors above `TOLERANCE` that this share of the budget can
 make acceptable. Where rare runs carry the mean, no budget may be enough."""
-_WORK_PER_CALL = 1e5
+_OVERHEAD_PER_RUN = 1e5
 """Roughly what it costs to set one run up, and again to continue it by the ODE."""
 
 
@@ -135,7 +135,7 @@ def _add_runs(
     engines, steps, block = first.engines, first.steps, first.engines.sampler.block_length
     stops = np.minimum(handover, block * (steps // block + 1))
     calls = 1 + (steps >= handover)
-    costs = effort.runs * (stops * engines.work_per_step + calls * _WORK_PER_CALL)
+    costs = effort.runs * (stops * engines.work_per_step + calls * _OVERHEAD_PER_RUN)
     spent = costs[-1]
     for index in itertools.count(1):
         error = tally.relative_error()

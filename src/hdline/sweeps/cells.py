@@ -57,6 +57,10 @@ class Batch(NamedTuple):
     def take(self, index: Any) -> Batch:
         return self._replace(cells=self.cells[index], rules=rows_at(self.rules, index))
 
+    def padded_rules(self, size: int) -> AnyRule:
+        """A stack of this many, with the last repeated, so that short batches share a program."""
+        return rows_at(self.rules, np.minimum(np.arange(size), len(self.cells) - 1))
+
     def in_parts(self, size: int) -> Iterator[Batch]:
         return (self.take(slice(i, i + size)) for i in range(0, len(self.cells), size))
 

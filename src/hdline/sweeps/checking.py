@@ -75,15 +75,14 @@ def _cohort_size(batch: Batch) -> int:
 
 def _checked(batch: Batch, bare: dict[int, Outcome], budget: float) -> Iterator[Outcome]:
     """A cohort always has the same size, so that it compiles once. A few cells go faster alone."""
-    size = _cohort_size(batch)
+    size, first_runs = _cohort_size(batch), Effort().wave(0)
     for part in batch.in_parts(size):
         count, cohort = len(part.cells), None
         for i, cell in enumerate(part.in_parts(1)):
             try:
                 engines = Engines.of(cell.problem, cell.take(0).rules, int(cell.batch_size))
                 if count > max(size // 2, 1):
-                    rules = part.take(np.minimum(np.arange(size), count - 1)).rules
-                    cohort = cohort or engines.cohort(rules, size, Effort().wave(0))
+                    cohort = cohort or engines.cohort(part.padded_rules(size), size, first_runs)
                     engines = engines._replace(first_runs=Member(cohort, i))
                 curve = _checked_curve(bare[cell.cells[0]], engines, budget)
             except ValueError as error:

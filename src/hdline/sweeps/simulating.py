@@ -41,7 +41,7 @@ class Simulator:
         if isinstance(batch, Outcome):
             return batch
         cells, problem, _, times, batch_size, seed = batch
-        rules = batch.take(np.minimum(np.arange(self.width), len(cells) - 1)).rules
+        rules = batch.padded_rules(self.width)
         try:
             check_scalar("seed", seed or 0, SEED)
             key = self._key if seed is None else jax.random.key(np.uint32(seed))
